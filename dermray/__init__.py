@@ -1,0 +1,45 @@
+"""Train skin-lesion classifiers, score image archives, find similar cases and serve them.
+
+For research and data curation. This is not a medical device.
+"""
+
+import os
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# These libraries read their settings on import, so this comes before any of them.
+os.environ.update(
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
+    OPENVINO_TELEMETRY_OPTOUT="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+)
+
+# The stages are imported as `dermray.training` and so on, so that a user's own `training.py`
+# cannot shadow one. A wheel holds them inside this package; a checkout keeps them beside it.
+if not (Path(__file__).parent / "training").exists():
+    __path__.append(str(Path(__file__).parent.parent))
+
+# Imported on first use: `import dermray` must not cost torch, Ray or FAISS.
+_PUBLIC = {
+    "ImageError": "errors",
+    "UserError": "errors",
+}
+__all__ = sorted(_PUBLIC)
+
+if TYPE_CHECKING:
+    from dermray.errors import ImageError as ImageError
+    from dermray.errors import UserError as UserError
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PUBLIC:
+        raise AttributeError(f"module 'dermray' has no attribute {name!r}")
+    return getattr(import_module(f"dermray.{_PUBLIC[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Reading what users bring: image sources, decoding, tables, label names and splits."""

@@ -1,0 +1,24 @@
+"""The errors that users are meant to read."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(Exception):
+    """A mistake that the user can mend. The message names the file, row or value, and the fix."""
+
+
+class ImageError(UserError):
+    """A file that is not a usable image. Trying the same bytes again will not help."""
+
+
+class StorageError(UserError):
+    """A disk or object store failed to answer. Trying again later may help."""
+
+
+def suggestion(typed: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else lists them."""
+    names = list(known)
+    if nearest := get_close_matches(typed, names, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}."

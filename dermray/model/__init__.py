@@ -1,0 +1,1 @@
+"""The model: from a photo and its metadata to an answer."""

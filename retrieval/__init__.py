@@ -1,0 +1,1 @@
+"""The FAISS index of cases: build, update and search."""

@@ -1,0 +1,1 @@
+"""Recipes, the training loop, calibration and the Ray Train driver."""
