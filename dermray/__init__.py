@@ -26,11 +26,15 @@ if not (Path(__file__).parent / "training").exists():
 # Imported on first use: `import dermray` must not cost torch, Ray or FAISS.
 _PUBLIC = {
     "ImageError": "errors",
+    "Tables": "data.table_options",
     "UserError": "errors",
+    "merge_labels": "data.label_names",
 }
 __all__ = sorted(_PUBLIC)
 
 if TYPE_CHECKING:
+    from dermray.data.label_names import merge_labels as merge_labels
+    from dermray.data.table_options import Tables as Tables
     from dermray.errors import ImageError as ImageError
     from dermray.errors import UserError as UserError
 

@@ -1,0 +1,266 @@
+"""Images joined with what the user's tables say about them: one row, or case, for each image."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from dermray.console import counted, say
+from dermray.data import agreement
+from dermray.data.agreement import Claims
+from dermray.data.cells import parse_column
+from dermray.data.columns import check_chosen, columns_named, find_layout
+from dermray.data.diagnoses import is_malignant, plain_name
+from dermray.data.folder_labels import read_folders
+from dermray.data.label_names import read_label_map
+from dermray.data.matching import Pairs, match_ids, match_names
+from dermray.data.records import TAG_SEPARATOR, Records, read_records
+from dermray.data.table_options import KINDS, Tables
+from dermray.data.tables import read_table, table_files
+from dermray.errors import UserError, suggestion
+
+__all__ = ["Tables", "read_cases"]
+
+CASE_COLUMNS = {
+    "label": "str",
+    "malignant": "boolean",
+    "confirmation": "str",
+    "tags": "object",
+    "lesion_id": "str",
+    "patient_id": "str",
+    "age": "float64",
+    "sex": "str",
+    "site": "str",
+    "split": "str",
+    "source": "str",
+    "listed": "bool",
+}
+
+
+@dataclass(frozen=True)
+class _Joined:
+    records: Records
+    rows: np.ndarray
+    images: np.ndarray
+
+    def claims(self, values: pd.Series) -> Claims:
+        return Claims(self.records.name, values.take(self.rows), self.images)
+
+
+def read_cases(
+    images: pa.Table, tables: Tables, *, folder_labels: bool = False, extra: Sequence[str] = ()
+) -> pd.DataFrame:
+    """Join tables to images, and say how they were understood.
+
+    Args:
+        images: `path` and `image_id`, and if they are known `source`, `lesion_id`, `patient_id`
+            and `sha256`. With hashes, one id may name several identical files.
+        folder_labels: take classes from folder names, if no table gives labels or tags.
+        extra: further columns of the tables to keep, as text.
+
+    Returns:
+        A row for each image, in order, with `CASE_COLUMNS` and `extra`. `tags` is a list, or None
+        where the image was not annotated; `listed` says whether any table has a row for it.
+    """
+    files = pd.DataFrame(index=pd.RangeIndex(len(images)))
+    for name in ("path", "image_id", "source", "lesion_id", "patient_id", "sha256"):
+        if name in images.column_names:
+            files[name] = pd.Series(images[name].cast(pa.large_string()), dtype="str")
+        elif name != "sha256":
+            files[name] = _missing(len(files), "str")
+    cases = pd.DataFrame({name: _missing(len(files), t) for name, t in CASE_COLUMNS.items()})
+    label_map = read_label_map(tables.label_map) if tables.label_map else {}
+    joined, cases["lesion_id"], cases["patient_id"] = _join(_read(tables, label_map), files)
+
+    paths = files["path"]
+    for field, resolve in agreement.RESOLVERS.items():
+        if claims := _claims(joined, field):
+            cases[field] = agreement.agreed(field, claims, paths, resolve)
+    cases["source"] = cases["source"].fillna(files["source"])
+    if tags := _claims(joined, "tags"):
+        one_a_row = [_has_one_tag_a_row(j.records) for j in joined if "tags" in j.records.values]
+        cases["tags"] = agreement.agreed_tags(tags, paths, one_a_row)
+    labels = _claims(joined, "label")
+    if folder_labels and not tables.labels and not tables.tags and len(files):
+        folders = read_folders(files)
+        names = parse_column(folders["label"], lambda n: label_map.get(plain_name(n), n))[0]
+        labels = [Claims("folders", names, np.arange(len(files)))]
+        cases["split"] = cases["split"].fillna(folders["split"])
+        if names.notna().any():
+            say(
+                f"Labels from folder names, for {names.count():,} of {counted(len(files), 'image')}."
+            )
+    if labels:
+        cases["label"] = agreement.agreed_labels(labels, paths)
+    if cases["label"].isna().all():
+        cases["label"] = cases["malignant"].map({True: "malignant", False: "benign"}).astype("str")
+    by_name = parse_column(cases["label"], is_malignant, "boolean")[0]
+    cases["malignant"] = cases["malignant"].fillna(by_name)
+    cases["listed"] = _listed(joined, len(files))
+    for name in extra:
+        if name not in cases:
+            cases[name] = _extra_column(name, joined, files)
+    return cases
+
+
+def _missing(length: int, dtype: str) -> pd.Series:
+    blank = pd.Series([None], dtype=dtype)
+    return blank.take(np.zeros(length, int)).reset_index(drop=True)
+
+
+def _listed(joined: Sequence[_Joined], count: int) -> np.ndarray:
+    listed = np.zeros(count, bool)
+    for table in joined:
+        listed[table.images] = True
+    return listed
+
+
+def _read(tables: Tables, label_map: dict[str, str]) -> list[list[Records]]:
+    """The files of each table given. One given twice, as labels and as tags say, is read once."""
+    kinds: dict[str, set[str]] = {}
+    for kind in KINDS:
+        for path in tables.paths(kind):
+            kinds.setdefault(str(path), set()).add(kind)
+    read = {path: {str(file): read_table(file) for file in table_files(path)} for path in kinds}
+    if read:
+        check_chosen(tables.columns, [rows for files in read.values() for rows in files.values()])
+    return [
+        [
+            read_records(name, rows, find_layout(rows, name, kinds[p], tables.columns), label_map)
+            for name, rows in files.items()
+        ]
+        for p, files in read.items()
+    ]
+
+
+def _join(
+    tables: list[list[Records]], files: pd.DataFrame
+) -> tuple[list[_Joined], pd.Series, pd.Series]:
+    """Match every table's rows to images. Also gives the images' lesion and patient ids."""
+    everything = [records for table in tables for records in table]
+    ids = {role: [files[f"{role}_id"]] for role in ("lesion", "patient")}
+    for records in everything:
+        _find_image_column(records, files)
+    joined: dict[str, _Joined] = {}
+    # Tables keyed by lesion or patient come last, as the others say which images those have.
+    for records in sorted(everything, key=lambda r: ("image", "lesion", "patient").index(_key(r))):
+        joined[records.name] = table = _Joined(records, *_match(records, files, ids))
+        for role, namings in ids.items():
+            namings += agreement.agreed_ids(f"{role} id", _claims([table], role), files["path"])
+    for parts in tables:
+        _report([joined[records.name] for records in parts], files)
+    patients = agreement.one_id(ids["patient"])
+    in_order = [joined[records.name] for records in everything]
+    return in_order, agreement.one_id(ids["lesion"], patients), patients
+
+
+def _find_image_column(records: Records, files: pd.DataFrame) -> None:
+    """A column with an unfamiliar name is the image's if it alone holds the images' names."""
+    roles = records.layout.roles
+    if "image" in roles:
+        return
+    taken = {column for columns in roles.values() for column in columns}
+    names = pd.concat([files["image_id"], files["path"].str.replace(r"^.*/", "", regex=True)])
+    found = []
+    for column in records.rows:
+        cells = records.rows[column].dropna()
+        cells = cells[~cells.str.isdigit()]  # any count may equal a name such as 1.jpg
+        if column not in taken and names.isin(cells.head(1000)).any():
+            found.append(column)
+    if len(found) == 1:
+        roles["image"] = found
+
+
+def _key(records: Records) -> str:
+    for role in ("image", "lesion", "patient"):
+        if role in records.layout.roles:
+            return role
+    raise UserError(
+        f"{records.name} has no column that clearly names the image. Choose it with "
+        f"--column image=NAME. It has: {', '.join(records.rows.columns[:30])}."
+    )
+
+
+def _match(records: Records, files: pd.DataFrame, ids: dict[str, list[pd.Series]]) -> Pairs:
+    key, values = _key(records), records.values
+    if key == "image":
+        names = records.rows[records.layout.roles[key][0]]
+        return match_names(names, files, records.name, values.get("source"))
+    if all(naming.isna().all() for naming in ids[key]):  # the files may be named after them
+        return match_names(values[key], files, records.name)
+    if key == "patient" and values.keys() & {"label", "malignant", "tags"}:
+        raise UserError(
+            f"{records.name} names patients but no image or lesion, and a patient's lesions may "
+            "differ. Choose the column with --column image=NAME or lesion=NAME."
+        )
+    patients = agreement.one_id(ids["patient"])
+    for naming in ids[key]:
+        if key == "lesion" and "patient" in values and patients.notna().any():
+            pairs = match_ids(values["patient"] + "\n" + values[key], patients + "\n" + naming)
+        else:
+            pairs = match_ids(values[key], naming)
+            if key == "lesion":
+                _check_one_patient(records, naming.take(pairs[1]), patients.take(pairs[1]))
+        if len(pairs[0]):
+            break
+    return pairs
+
+
+def _check_one_patient(records: Records, lesions: pd.Series, patients: pd.Series) -> None:
+    shared = patients.groupby(lesions.array).nunique() > 1
+    if shared.any():
+        raise UserError(
+            f"{records.name}: several patients have a lesion {shared.idxmax()!r}. "
+            "Add a patient_id column to say whose each row is."
+        )
+
+
+def _report(parts: list[_Joined], files: pd.DataFrame) -> None:
+    """Say how a table was understood. Of a folder's files, those laid out alike share the lines."""
+    first = parts[0].records
+    if len(files) and not any(len(part.rows) for part in parts):
+        key = _key(first)
+        column = first.layout.roles[key][0]
+        fix = "--column image=NAME" if key == "image" else f"--metadata with each image's {key} id"
+        raise UserError(
+            f"{first.name} matches no image: its column {column!r} has "
+            f"{', '.join(first.rows[column].dropna().head(2))}, and the images are "
+            f"{', '.join(files['path'].head(2))}. Check that they belong together, or give {fix}."
+        )
+    for layout in dict.fromkeys(str(part.records.layout) for part in parts):
+        alike = [part for part in parts if str(part.records.layout) == layout]
+        rows = sum(len(part.records.rows) for part in alike)
+        matched = sum(np.count_nonzero(np.bincount(part.rows)) for part in alike)
+        more = f" and {counted(len(alike) - 1, 'more file')}" if len(alike) > 1 else ""
+        say(
+            f"{alike[0].records.name}{more}: {matched:,} of {counted(rows, 'row')} match "
+            f"{_listed(alike, len(files)).sum():,} of {counted(len(files), 'image')}\n  {layout}"
+        )
+        for part in alike:
+            for note in part.records.notes:
+                say(f"  {part.records.name}: {note}" if more else f"  {note}")
+
+
+def _claims(joined: Sequence[_Joined], role: str) -> list[Claims]:
+    return [j.claims(j.records.values[role]) for j in joined if role in j.records.values]
+
+
+def _has_one_tag_a_row(records: Records) -> bool:
+    several = records.values["tags"].str.contains(TAG_SEPARATOR, regex=False).any()
+    return not several and not records.layout.is_flags("tags")
+
+
+def _extra_column(name: str, joined: Sequence[_Joined], files: pd.DataFrame) -> pd.Series:
+    claims = [
+        j.claims(j.records.rows[column])
+        for j in joined
+        for column in columns_named(j.records.rows, name)[:1]
+    ]
+    if claims:
+        return agreement.agreed(name, claims, files["path"], agreement.keep_first)
+    if name in files:
+        return files[name]
+    known = dict.fromkeys([*(c for j in joined for c in j.records.rows), *CASE_COLUMNS])
+    raise UserError(f"No table has a column {name!r}. {suggestion(name, known)}")

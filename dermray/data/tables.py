@@ -1,0 +1,200 @@
+"""A table as people save it, read into named columns of text."""
+
+import csv
+import io
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+import charset_normalizer
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dermray.data.table_options import TablePath
+from dermray.data.vocabulary import load, name_key
+from dermray.errors import UserError
+from dermray.storage import Location
+
+_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", *_WORKBOOKS)
+
+_HEADER_WITHIN_ROWS = 50
+_COLUMN_NAMES = {
+    name_key(name) for role in load("columns")["roles"].values() for tier in role for name in tier
+}
+_BLANKS = pa.array(["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", r"\N"])
+_SPACES = " \t\r\n\u00a0\u2007\u202f\u3000\u200b\ufeff"
+
+
+def table_files(path: TablePath | Location) -> list[Location]:
+    """The table itself, or the tables in a folder."""
+    location = Location.of(path)
+    if not location.is_dir():
+        return [location]
+    paths = sorted(
+        entry.path
+        for entry in location.walk()
+        if entry.path.lower().endswith(TABLE_SUFFIXES)
+        and not any(part.startswith((".", "_", "~$")) for part in entry.path.split("/"))
+    )
+    if not paths:
+        raise UserError(f"{location} holds no CSV, TSV, xlsx or Parquet table.")
+    return [location / path for path in paths]
+
+
+def read_table(location: TablePath | Location) -> pd.DataFrame:
+    """Read a CSV, TSV, xlsx or Parquet table, or a folder of them.
+
+    Cells are stripped strings, and NA where blank. The index is the row's number as a
+    spreadsheet shows it. Title rows, empty rows and columns without a name are left out.
+    """
+    return pd.concat([_read_file(file) for file in table_files(location)])
+
+
+def _read_file(file: Location) -> pd.DataFrame:
+    if not file.exists():
+        raise UserError(f"The table {file} does not exist.")
+    data = file.read_bytes()
+    if data.startswith(b"PAR1"):
+        table = _read_parquet(data, file)
+    elif data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        table = _read_workbook(data, file)
+    else:
+        table = _read_delimited(data, file)
+    if table.empty:
+        raise UserError(f"{file} has no rows under a row of column names.")
+    return table
+
+
+def _read_parquet(data: bytes, file: Location) -> pd.DataFrame:
+    import pyarrow.parquet as pq
+
+    try:
+        stored = pq.ParquetFile(pa.BufferReader(data)).read()
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(f"{file} is a damaged Parquet file ({error}). Save it again.") from error
+    cells = {}
+    for name, column in zip(stored.column_names, stored.columns, strict=True):
+        if pa.types.is_list(column.type) or pa.types.is_large_list(column.type):
+            if not pa.types.is_floating(column.type.value_type):  # tags, but no embeddings
+                joined = pc.binary_join(column.cast(pa.list_(pa.string())), ";")
+                cells[name] = pc.if_else(pc.equal(joined, ""), "none", joined)
+        elif not pa.types.is_nested(column.type) and "binary" not in str(column.type):
+            cells[name] = column.cast(pa.large_string())
+    return _named(list(cells), list(cells.values()), 1, file)
+
+
+def _read_workbook(data: bytes, file: Location) -> pd.DataFrame:
+    from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
+
+    try:
+        book = CalamineWorkbook.from_filelike(io.BytesIO(data))
+        shown = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
+        sheets = {n: book.get_sheet_by_name(n).to_python(skip_empty_area=False) for n in shown}
+    except CalamineError as error:
+        raise UserError(f"{file} is no readable workbook ({error}). Save it as xlsx.") from error
+    grids = {
+        n: [[_cell_text(c) for c in row] for row in rows] for n, rows in sheets.items() if rows
+    }
+    if not grids:
+        return pd.DataFrame()
+    # A sheet of notes beside the data is no doubt; two sheets of data are.
+    known = {name: min(_familiar(grid[_header_row(grid)]), 2) for name, grid in grids.items()}
+    keyed = [name for name in grids if known[name] == max(known.values())]
+    if len(keyed) > 1:
+        raise UserError(
+            f"{file} has several sheets that may be the table ({', '.join(keyed)}). "
+            "Save the one you mean as a file of its own."
+        )
+    grid = grids[keyed[0]]
+    header = _header_row(grid)
+    columns = [pa.array(column[header + 1 :], pa.string()) for column in zip(*grid, strict=True)]
+    return _named(grid[header], columns, header + 2, file)
+
+
+def _cell_text(cell: Any) -> str:
+    """A workbook stores the id 12 as 12.0."""
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+
+
+def _read_delimited(data: bytes, file: Location) -> pd.DataFrame:
+    decoded = charset_normalizer.from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+    if decoded is None:
+        raise UserError(f"{file} is not text in a known encoding. Save it as CSV UTF-8.")
+    text = str(decoded)
+    try:
+        delimiter, rows = max(((d, _first_rows(text, d)) for d in ",;\t|"), key=_evenness)
+        if not any(map(_filled, rows)):
+            return pd.DataFrame()
+        header = _header_row(rows)
+        names = rows[header]
+        body = pd.read_csv(
+            io.BytesIO(text.encode()),
+            sep=delimiter,
+            names=range(max(map(len, rows)) + 1),  # one spare, to notice a row that is too long
+            dtype="str",
+            na_filter=False,
+            skipinitialspace=True,
+            skip_blank_lines=False,
+        ).iloc[header + 1 :]
+    except (csv.Error, pd.errors.ParserError) as error:
+        cause = str(error).rpartition("error: ")[2].strip()
+        raise UserError(
+            f"{file} cannot be split into cells ({cause}). Look there for a stray quote or "
+            "separator, or save it again from a spreadsheet."
+        ) from error
+    beyond = body.iloc[:, len(names) :].fillna("").ne("").any(axis=1)
+    if beyond.any():
+        raise UserError(
+            f"{file}, row {beyond.idxmax() + 1}: more cells than the {len(names)} column names. "
+            f"Put quotes around a value that holds {delimiter!r}."
+        )
+    return _named(names, [pa.array(body[n]) for n in range(len(names))], header + 2, file)
+
+
+def _first_rows(text: str, delimiter: str) -> list[list[str]]:
+    lines = io.StringIO(text[:1_000_000], newline="")
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    return list(islice(rows, _HEADER_WITHIN_ROWS))
+
+
+def _evenness(reading: tuple[str, list[list[str]]]) -> tuple[int, int, int]:
+    """The right delimiter uncovers known column names, and cuts rows as it cuts the header."""
+    rows = reading[1] or [[]]
+    header = rows[_header_row(rows)]
+    alike = sum(len(row) == len(header) > 1 for row in rows)
+    return _familiar(header), alike, len(header)
+
+
+def _filled(row: Sequence[str]) -> int:
+    return sum(bool(cell.strip(_SPACES)) for cell in row)
+
+
+def _familiar(row: Sequence[str]) -> int:
+    """How many of the cells are known names of columns."""
+    return sum(name_key(cell) in _COLUMN_NAMES for cell in row)
+
+
+def _header_row(rows: Sequence[Sequence[str]]) -> int:
+    """Titles and notes above the column names fill fewer cells than the table does."""
+    counts = [_filled(row) for row in rows[:_HEADER_WITHIN_ROWS]]
+    fullest = counts.index(max(counts))
+    return max(range(fullest + 1), key=lambda n: (_familiar(rows[n]), 2 * counts[n] > max(counts)))
+
+
+def _named(
+    header: Sequence[str], columns: Sequence[pa.Array], first_row: int, file: Location
+) -> pd.DataFrame:
+    cells: dict[str, pd.Series] = {}
+    for name, column in zip((name.strip(_SPACES) for name in header), columns, strict=True):
+        if not name:
+            continue
+        stripped = pc.utf8_trim(column, _SPACES)
+        values = pd.Series(pc.if_else(pc.is_in(stripped, _BLANKS), None, stripped), dtype="str")
+        if name in cells and not values.equals(cells[name]):
+            raise UserError(f"{file} has two columns named {name!r}. Rename one.")
+        cells[name] = values
+    table = pd.DataFrame(cells)
+    table.index += first_row
+    return table.dropna(how="all")
