@@ -25,6 +25,11 @@ if not (Path(__file__).parent / "training").exists():
 
 # Imported on first use: `import dermray` must not cost torch, Ray or FAISS.
 _PUBLIC = {
+    "Prediction": "model.predictor",
+    "Predictor": "model.predictor",
+    "load": "model.predictor",
+    "ScoreSummary": "pipelines.score",
+    "score": "pipelines.score",
     "ImageError": "errors",
     "Tables": "data.table_options",
     "UserError": "errors",
@@ -37,6 +42,11 @@ if TYPE_CHECKING:
     from dermray.data.table_options import Tables as Tables
     from dermray.errors import ImageError as ImageError
     from dermray.errors import UserError as UserError
+    from dermray.model.predictor import Prediction as Prediction
+    from dermray.model.predictor import Predictor as Predictor
+    from dermray.model.predictor import load as load
+    from dermray.pipelines.score import ScoreSummary as ScoreSummary
+    from dermray.pipelines.score import score as score
 
 
 def __getattr__(name: str) -> Any:

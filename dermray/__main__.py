@@ -1,0 +1,51 @@
+"""The command line."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import dermray
+from dermray.cli import score
+from dermray.console import console
+from dermray.errors import UserError
+
+_USER_ERROR = 2
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # its tracebacks can show patients' fields
+    rich_markup_mode="markdown",
+)
+app.command()(score.score)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"dermray {dermray.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train skin-lesion classifiers, score archives, find similar cases and serve them.
+
+    For research and data curation. This is not a medical device.
+    """
+
+
+def main() -> None:
+    try:
+        app(prog_name="dermray")
+    except UserError as error:
+        console.print(f"Error: {error}", style="red")
+        sys.exit(_USER_ERROR)
+
+
+if __name__ == "__main__":
+    main()

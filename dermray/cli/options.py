@@ -1,0 +1,59 @@
+"""Options that several commands share."""
+
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from dermray.errors import UserError
+
+if TYPE_CHECKING:
+    from dermray.data.cases import Tables
+
+Many = list[str] | None
+
+
+def _table_option(flag: str, text: str, metavar: str = "TABLE") -> typer.models.OptionInfo:
+    return typer.Option(flag, help=text, metavar=metavar, rich_help_panel="Tables")
+
+
+Labels = Annotated[Many, _table_option("--labels", "Diagnoses: CSV, TSV, xlsx or Parquet.")]
+Tags = Annotated[Many, _table_option("--tags", "Lesion tags, as columns or as a list.")]
+Metadata = Annotated[Many, _table_option("--metadata", "Age, sex, site, lesion and patient.")]
+Columns = Annotated[Many, _table_option("--column", "Say what a column means.", "ROLE=NAME")]
+LabelMap = Annotated[str | None, _table_option("--label-map", "From `labels merge`.", "MAP.csv")]
+Where = Annotated[Many, typer.Option(metavar="COLUMN=VALUE", help="Take only rows that match.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON to stdout.")]
+
+Model = Annotated[
+    str, typer.Option("--model", metavar="MODEL", help="A model folder, `starter` or `timm:NAME`.")
+]
+Views = Annotated[
+    str,
+    typer.Option(metavar="auto|N", help="Test views an image; auto spends them where in doubt."),
+]
+Runtime = Annotated[
+    Literal["auto", "torch", "openvino"], typer.Option(help="What runs the network.")
+]
+Precision = Annotated[
+    Literal["auto", "fp32", "bf16", "fp16", "int8"], typer.Option(help="Its arithmetic.")
+]
+
+
+def pairs(flag: str, values: Many) -> dict[str, str]:
+    """Repeated KEY=VALUE options as a dictionary."""
+    found: dict[str, str] = {}
+    for text in values or []:
+        key, equals, value = (part.strip() for part in text.partition("="))
+        if not key or not equals:
+            raise UserError(f"{flag} takes KEY=VALUE, not {text!r}.")
+        if found.setdefault(key, value) != value:
+            raise UserError(f"{flag} gives {key} twice: {found[key]!r} and {value!r}.")
+    return found
+
+
+def tables(
+    labels: Many, tags: Many, metadata: Many, columns: Many, label_map: str | None
+) -> "Tables":
+    from dermray import Tables
+
+    return Tables(labels or (), tags or (), metadata or (), pairs("--column", columns), label_map)

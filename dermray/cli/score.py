@@ -1,0 +1,48 @@
+from typing import Annotated, Literal
+
+import typer
+
+import dermray
+from dermray.cli import options
+from dermray.console import say
+
+_TOO_MANY_ERRORS = 3
+
+
+def score(
+    source: Annotated[str, typer.Argument(help="A folder, file, zip, tar or table of paths.")],
+    model: options.Model,
+    out: Annotated[str, typer.Option(metavar="RESULTS", help="The folder to bring up to date.")],
+    metadata: options.Metadata = None,
+    column: options.Columns = None,
+    views: options.Views = "auto",
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Drop the rows of vanished images.")
+    ] = False,
+    max_errors: Annotated[
+        float, typer.Option(min=0, max=1, metavar="SHARE", help="Exit 3 if more images fail.")
+    ] = 0.5,
+    engine: Annotated[
+        Literal["auto", "ray", "local"], typer.Option(help="auto leaves Ray out of short jobs.")
+    ] = "auto",
+    runtime: options.Runtime = "auto",
+    precision: options.Precision = "auto",
+) -> None:
+    """Classify and embed every image of an archive. A second run does only what changed."""
+    summary = dermray.score(
+        source,
+        model,
+        out,
+        metadata=metadata or (),
+        columns=options.pairs("--column", column),
+        views=views,  # type: ignore[arg-type]
+        prune=prune,
+        engine=engine,
+        runtime=runtime,
+        precision=precision,
+    )
+    if summary.errors > max_errors * summary.images:
+        say(
+            f"{summary.errors:,} of {summary.images:,} images failed: over --max-errors {max_errors}."
+        )
+        raise typer.Exit(_TOO_MANY_ERRORS)

@@ -1,0 +1,88 @@
+"""The one place that starts or joins Ray. Importing this module does not import Ray."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from unittest.mock import patch
+
+from dermray.errors import UserError
+from dermray.model.runtimes import usable_cores
+
+_OBJECT_STORE_BYTES = 1 << 30  # only file lists, models and result rows pass through it
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What the cluster has at this moment."""
+
+    node_cpus: tuple[int, ...]  # of each node that has any
+    gpus: int
+    cpus_per_gpu: int  # on the GPU node that has the fewest
+
+
+def has_cluster() -> bool:
+    """Whether the user named a cluster. Ray's job server sets the same variable for its jobs."""
+    return os.environ.get("RAY_ADDRESS", "local") not in ("", "local")
+
+
+@contextmanager
+def ray_session() -> Iterator[None]:
+    """Use the caller's Ray, or join the named cluster, or run a private one for the duration."""
+    import ray
+
+    if ray.is_initialized():
+        yield
+        return
+    with ExitStack() as stack:
+        stack.callback(ray.shutdown)
+        if has_cluster():
+            _join()
+        else:
+            _start_embedded(stack)
+        yield
+
+
+def resources() -> Resources:
+    import ray
+
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return Resources(
+        node_cpus=tuple(int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1),
+        gpus=sum(int(node.get("GPU", 0)) for node in nodes),
+        cpus_per_gpu=min(
+            (int(n.get("CPU", 0) / n["GPU"]) for n in nodes if n.get("GPU")), default=0
+        ),
+    )
+
+
+def _join() -> None:
+    import ray
+
+    try:
+        ray.init(logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+        address = os.environ["RAY_ADDRESS"]
+        raise UserError(
+            f"Could not join the Ray cluster at RAY_ADDRESS={address}: {error}"
+        ) from None
+
+
+def _start_embedded(stack: ExitStack) -> None:
+    import ray
+    from ray._private import node, ray_constants
+
+    # Single-machine mode binds Ray to loopback. This process read the variable on import.
+    stack.enter_context(patch.dict(os.environ, {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}))
+    stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+    # Even when it is turned off, the dashboard's process starts and probes cloud metadata addresses.
+    with patch.object(node.Node, "start_api_server"):
+        ray.init(
+            address="local",
+            num_cpus=usable_cores(),
+            object_store_memory=_OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            log_to_driver=False,
+        )

@@ -1,0 +1,96 @@
+"""The MODEL folder: finding, reading and writing it."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dermray.errors import UserError
+from dermray.model.spec import ModelSpec
+from dermray.storage import Location
+from dermray.store import parse_versioned
+
+SPEC_FILE = "model.json"
+CARD_FILE = "README.md"
+STARTER = Path(__file__).with_name("starter")
+
+
+def cache_folder() -> Path:
+    """Where converted networks are kept. All of it can be deleted at any time."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dermray"
+
+
+def sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model's settings and files. Files are read when needed, from memory or from its folder."""
+
+    spec: ModelSpec
+    folder: Location | None = None
+    held: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+
+    def read(self, name: str) -> bytes:
+        if name in self.held or self.folder is None:
+            return self.held[name]
+        try:
+            data = (self.folder / name).read_bytes()
+        except FileNotFoundError:
+            raise UserError(f"{self.folder} lacks {name}. Copy the whole model again.") from None
+        if (expected := self.spec.checksums().get(name)) and sha256(data) != expected:
+            raise UserError(f"{self.folder / name} is damaged. Copy the whole model again.")
+        return data
+
+    def card(self) -> str:
+        """The model card in Markdown, or nothing where the model has none."""
+        present = CARD_FILE in self.held or (self.folder and (self.folder / CARD_FILE).exists())
+        return self.read(CARD_FILE).decode() if present else ""
+
+    def save(self, folder: Location) -> None:
+        for name in sorted(self.spec.files() | self.held.keys()):
+            (folder / name).write_bytes(self.read(name))
+        if CARD_FILE not in self.held and (card := self.card()):
+            (folder / CARD_FILE).write_bytes(card.encode())
+        # Last, as it is what makes the folder a model.
+        (folder / SPEC_FILE).write_bytes(self.spec.model_dump_json(indent=1).encode())
+
+
+ModelSource = str | os.PathLike[str] | Location | Model
+
+
+def open_model(source: ModelSource) -> Model:
+    """Open a model folder, `starter`, or `timm:NAME`."""
+    if isinstance(source, Model):
+        return source
+    if isinstance(source, str) and source.startswith("timm:"):
+        return _timm_model(source.removeprefix("timm:"))
+    folder = Location.of(STARTER if source == "starter" else source)
+    try:
+        data = (folder / SPEC_FILE).read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        raise UserError(
+            f"{source} is not a model: it has no {SPEC_FILE}. "
+            "Give a folder that `dermray train` finished, `starter`, or `timm:NAME`."
+        ) from None
+    return Model(parse_versioned(data, ModelSpec, folder / SPEC_FILE), folder)
+
+
+def model_name(source: ModelSource) -> str:
+    """What to give `open_model` to get this model again, from any working directory."""
+    if isinstance(source, Model):
+        return str(source.folder or "")
+    named = isinstance(source, str) and (source == "starter" or source.startswith("timm:"))
+    return str(source if named else Location.of(source))
+
+
+def _timm_model(name: str) -> Model:
+    """A hub backbone as an embedding-only model, kept as a folder so that torch loads only once."""
+    folder = Location.of(cache_folder() / "timm" / sha256(name.encode())[:16])
+    if not (folder / SPEC_FILE).exists():
+        from dermray.model.weights import embedding_model
+
+        embedding_model(name).save(folder)
+    return open_model(folder)

@@ -1,0 +1,253 @@
+"""The one predictor behind Python, batch jobs and HTTP. It imports no Ray."""
+
+import os
+from collections import deque
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, overload
+
+import numpy as np
+from PIL import Image
+
+from dermray.console import say
+from dermray.data.decoding import Photo, decode, from_image
+from dermray.data.patient import Patient
+from dermray.errors import ImageError, UserError
+from dermray.model.color_constancy import NO_GAINS, Gains, shades_of_gray
+from dermray.model.folder import Model, ModelSource, open_model
+from dermray.model.head import activate, unpack_head
+from dermray.model.novelty import UNFAMILIAR, unit_length
+from dermray.model.runtimes import (
+    Backend,
+    Features,
+    Precision,
+    RuntimeName,
+    choose_backend,
+    usable_cores,
+)
+from dermray.model.stopping import is_settled
+from dermray.model.thresholds import tag_thresholds
+from dermray.model.views import FULL_VIEWS, MAX_VIEWS, View, decoding_side, render
+from dermray.storage import Location
+
+Views = int | Literal["auto"]
+ImageInput = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
+PatientInput = Patient | Mapping[str, Any] | None
+
+
+class Look(NamedTuple):
+    """What each member of a model made of one view."""
+
+    view: View
+    features: list[Features]
+    gains: list[Gains]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The answer for one image. What the model has no head for is None or empty."""
+
+    label: str | None
+    confidence: float | None
+    probabilities: dict[str, float]
+    tags: list[str]  # those over their threshold, the most confident first
+    tag_confidences: dict[str, float]
+    embedding: np.ndarray = field(repr=False)
+    novelty: float | None
+    unfamiliar: bool | None
+    views: int
+    model: str
+    looks: list[Look] = field(default_factory=list, repr=False)  # only if asked for
+
+
+def parse_views(views: int | str) -> Views:
+    if views == "auto":
+        return "auto"
+    if not str(views).isdecimal() or not 1 <= int(views) <= MAX_VIEWS:
+        raise UserError(f"views must be `auto` or a number from 1 to {MAX_VIEWS}, not {views!r}.")
+    return int(views)
+
+
+def load(
+    model: ModelSource, *, runtime: RuntimeName = "auto", precision: Precision = "auto"
+) -> "Predictor":
+    """Open a model folder, `starter` or `timm:NAME` on the fastest runtime that this machine has."""
+    opened = open_model(model)
+    backend = choose_backend(opened, runtime, precision)
+    say(f"Running {backend}.")
+    return Predictor(opened, backend)
+
+
+class Predictor:
+    """Answers for photos. Any number of threads may call it, and they share the runtime."""
+
+    def __init__(self, model: Model, backend: Backend, threads: int | None = None) -> None:
+        self.model, self.spec, self.backend = model, model.spec, backend
+        members = self.spec.members
+        heads = [unpack_head(model.read(m.head_file)) for m in members if m.head_sha256]
+        self.heads = [head for head, _ in heads]
+        self._novelties = [novelty for _, novelty in heads]
+        self._runtimes = [
+            backend.start(model, m.backbone, threads or usable_cores()) for m in members
+        ]
+        self._fingerprint = self.spec.fingerprint
+        self._short_side = max(decoding_side(member.backbone.image_size) for member in members)
+        self._in_progress: set[object] = set()
+
+    @property
+    def concurrency(self) -> int:
+        """How many photos to work on at once, so that decoding never leaves the runtime idle."""
+        return 2 * self._runtimes[0].capacity
+
+    @overload
+    def predict(  # type: ignore[overload-overlap]
+        self, images: ImageInput, metadata: PatientInput = None, *, views: Views = "auto"
+    ) -> Prediction: ...
+
+    @overload
+    def predict(
+        self,
+        images: Iterable[ImageInput],
+        metadata: Sequence[PatientInput] | PatientInput = None,
+        *,
+        views: Views = "auto",
+    ) -> list[Prediction]: ...
+
+    def predict(self, images: Any, metadata: Any = None, *, views: Views = "auto") -> Any:
+        """The prediction for one image, or a list of them for several.
+
+        An image is a path, a file's bytes, a Pillow image or a uint8 array (height, width, 3).
+        `metadata` is like `{"age": 60, "sex": "F", "site": "back"}`, or a list with one an image.
+        """
+        if _is_one_image(images):
+            return self.predict_photo(self.open(images), _patient(metadata), views)
+        images = list(images)
+        if metadata is None or isinstance(metadata, Patient | Mapping):
+            metadata = [metadata] * len(images)
+        if len(metadata) != len(images):
+            raise UserError(f"There are {len(images)} images but {len(metadata)} metadata records.")
+        with ThreadPoolExecutor(self.concurrency) as pool:
+            return list(
+                pool.map(lambda one, about: self.predict(one, about, views=views), images, metadata)
+            )
+
+    def open(self, image: ImageInput) -> Photo:
+        """Decode an image at the size that this model needs."""
+        if isinstance(image, np.ndarray):
+            if image.dtype != np.uint8:
+                raise ImageError(f"An image array must hold uint8, not {image.dtype}.")
+            image = Image.fromarray(image)
+        if isinstance(image, Image.Image):
+            return from_image(image, self._short_side)
+        if isinstance(image, bytes):
+            return decode(image, self._short_side)
+        try:
+            return decode(Location.of(image).read_bytes(), self._short_side)
+        except FileNotFoundError:
+            raise UserError(f"{image} does not exist.") from None
+        except IsADirectoryError:
+            raise UserError(f"{image} is a folder. Give its files, or use `score`.") from None
+        except ImageError as error:
+            raise ImageError(f"{image}: {error}") from None
+
+    def predict_photo(
+        self, photo: Photo, patient: Patient, views: Views = "auto", keep_looks: bool = False
+    ) -> Prediction:
+        """Average over views. `keep_looks` keeps their features, from which heat maps are made."""
+        views = parse_views(views) if self.spec.predicts else 1
+        adaptive = views == "auto" and self.spec.stopping is not None
+        planned = self.spec.views[: FULL_VIEWS if views == "auto" else views]
+        looks: list[Look] = []
+        total = np.zeros(len(self.spec.classes) + len(self.spec.tags))
+        with closing(self._look(photo, planned, adaptive)) as upcoming:
+            for look in upcoming:
+                looks.append(look)
+                total += self._outputs(look, patient, photo)
+                if adaptive and is_settled(total / len(looks), len(looks), self.spec):
+                    break
+        return self._prediction(total / len(looks), looks, keep_looks)
+
+    def _look(
+        self, photo: Photo, views: Sequence[View], adaptive: bool
+    ) -> Generator[Look, None, None]:
+        """Each view's features in order, working ahead as far as cores would otherwise be idle."""
+        backbones = [member.backbone for member in self.spec.members]
+        pictures = {False: (photo.image, NO_GAINS)}
+        if any(backbone.color_constancy for backbone in backbones):
+            pictures[True] = shades_of_gray(photo.image)
+        gains = [pictures[backbone.color_constancy][1] for backbone in backbones]
+
+        def submit(view: View) -> list[Future[Features]]:
+            return [
+                runtime.submit(
+                    np.asarray(render(pictures[b.color_constancy][0], view, b.image_size))
+                )
+                for b, runtime in zip(backbones, self._runtimes, strict=True)
+            ]
+
+        pending: deque[list[Future[Features]]] = deque()
+        self._in_progress.add(token := object())
+        try:
+            for index, view in enumerate(views):
+                share = max(1, self._runtimes[0].capacity // len(self._in_progress))
+                ahead = share if adaptive else share + 1
+                pending.extend(map(submit, views[index + len(pending) : index + ahead]))
+                yield Look(view, [future.result() for future in pending.popleft()], gains)
+        finally:
+            self._in_progress.discard(token)
+            for unneeded in pending:
+                for future in unneeded:
+                    future.cancel()
+
+    def _outputs(self, look: Look, patient: Patient, photo: Photo) -> np.ndarray:
+        """Class probabilities and tag confidences of one view, as the mean over members."""
+        outputs = []
+        for index, head in enumerate(self.heads):
+            member = self.spec.members[index]
+            metadata = member.metadata.encode(patient, photo.size, look.gains[index], look.view)
+            logits = head.logits(look.features[index].embedding, metadata)
+            outputs.append(activate(logits, len(self.spec.classes), member.calibration))
+        return np.mean(outputs, axis=0) if outputs else np.zeros(0)
+
+    def _prediction(self, mean: np.ndarray, looks: list[Look], keep_looks: bool) -> Prediction:
+        spec = self.spec
+        embeddings = [features.embedding for features in looks[0].features]
+        if not all(np.isfinite(values).all() for values in [mean, *embeddings]):
+            raise UserError(f"The network overflowed at {self.backend.precision}. Use fp32.")
+        probabilities = dict(zip(spec.classes, mean.tolist(), strict=False))
+        label = max(probabilities, key=probabilities.__getitem__, default=None)
+        confidences = mean[len(spec.classes) :]
+        limits = tag_thresholds(confidences, spec.tag_threshold) if spec.tag_threshold else []
+        distances = [float(f(e)) for f, e in zip(self._novelties, embeddings, strict=False)]
+        novelty = sum(distances) / len(distances) if distances else None
+        if len(embeddings) > 1:
+            embeddings = [unit_length(embedding) for embedding in embeddings]
+        return Prediction(
+            label=label,
+            confidence=None if label is None else probabilities[label],
+            probabilities=probabilities,
+            tags=[spec.tags[i] for i in np.argsort(-confidences) if confidences[i] > limits[i]],
+            tag_confidences=dict(zip(spec.tags, confidences.tolist(), strict=True)),
+            embedding=np.concatenate(embeddings),
+            novelty=novelty,
+            unfamiliar=None if novelty is None else novelty > UNFAMILIAR,
+            views=len(looks),
+            model=self._fingerprint,
+            looks=looks if keep_looks else [],
+        )
+
+
+def _is_one_image(images: object) -> bool:
+    if isinstance(images, np.ndarray):
+        return images.ndim in (2, 3)
+    return isinstance(images, str | os.PathLike | bytes | Image.Image)
+
+
+def _patient(metadata: PatientInput) -> Patient:
+    if isinstance(metadata, Patient):
+        return Patient.parse(metadata.age, metadata.sex, metadata.site)
+    if unknown := set(metadata or {}) - {"age", "sex", "site"}:
+        raise UserError(f"Metadata may give age, sex and site, but not {sorted(unknown)}.")
+    return Patient.parse(**(metadata or {}))

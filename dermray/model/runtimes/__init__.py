@@ -1,0 +1,129 @@
+"""What runs a backbone: OpenVINO on CPUs, torch on GPUs and wherever OpenVINO cannot."""
+
+import os
+import platform
+import shutil
+from concurrent.futures import Future
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Literal, NamedTuple, Protocol, get_args
+
+import numpy as np
+
+from dermray.console import say
+from dermray.errors import UserError, suggestion
+from dermray.model.folder import Model
+from dermray.model.spec import BackboneSpec
+
+RuntimeName = Literal["auto", "torch", "openvino"]
+Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
+
+
+class Features(NamedTuple):
+    spatial: np.ndarray  # (positions, channels), row by row over a square grid
+    embedding: np.ndarray  # (width,)
+
+
+class Runtime(Protocol):
+    capacity: int  # how many views it works on at once
+
+    def submit(self, view: np.ndarray) -> Future[Features]:
+        """Queue one uint8 view of shape (side, side, 3). Any thread may call this."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A settled choice of runtime, device and arithmetic."""
+
+    runtime: str
+    device: str
+    precision: str
+
+    def __str__(self) -> str:
+        library = "OpenVINO" if self.runtime == "openvino" else "torch"
+        return f"{library} on {self.device.upper()} at {self.precision}"
+
+    def start(self, model: Model, backbone: BackboneSpec, threads: int) -> Runtime:
+        if self.runtime == "openvino":
+            from dermray.model.runtimes.openvino import OpenVinoRuntime
+
+            return OpenVinoRuntime(model, backbone, self.precision, threads)
+        from dermray.model.runtimes.torch import TorchRuntime
+
+        return TorchRuntime(model, backbone, self.device, self.precision)
+
+    def portable(self, model: Model) -> Model:
+        """The model in memory, with what this backend needs on a machine that has none of it."""
+        names = model.spec.files()
+        held: dict[str, bytes] = {}
+        if self.runtime == "openvino":
+            from dermray.model.runtimes.openvino import graph_files
+
+            for member in model.spec.members:
+                names.discard(member.backbone.weights_file)
+                held |= graph_files(model, member.backbone)
+        return Model(model.spec, held=held | {name: model.read(name) for name in names})
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def local_device() -> str:
+    """`cuda`, `mps` or `cpu`. torch is slow to import, so it is asked only if there may be a GPU."""
+    if not (shutil.which("nvidia-smi") or platform.system() == "Darwin"):
+        return "cpu"
+    import torch
+
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def choose_backend(
+    model: Model,
+    runtime: RuntimeName = "auto",
+    precision: Precision = "auto",
+    device: str | None = None,
+) -> Backend:
+    """The fastest backend that fits the request, for `device` or else for this machine."""
+    for name, value, kind in [
+        ("runtime", runtime, RuntimeName),
+        ("precision", precision, Precision),
+    ]:
+        if value not in get_args(kind):
+            raise UserError(f"There is no {name} {value!r}. {suggestion(value, get_args(kind))}")
+    device = "cpu" if runtime == "openvino" else device or local_device()
+    if device == "cpu" and runtime != "torch" and _converts(model, required=runtime == "openvino"):
+        from dermray.model.runtimes import openvino
+
+        runtime, offered = "openvino", openvino.precisions()
+    elif device == "cpu":
+        from dermray.model.runtimes import torch
+
+        runtime, offered = "torch", torch.cpu_precisions()
+    else:
+        runtime, offered = "torch", ["fp16", "bf16", "fp32"]
+    if precision not in ("auto", *offered):
+        raise UserError(
+            f"{runtime} has no {precision} arithmetic on this {device.upper()}. "
+            f"Choose from: {', '.join(offered)}."
+        )
+    return Backend(runtime, device, offered[0] if precision == "auto" else precision)
+
+
+def _converts(model: Model, required: bool) -> bool:
+    """Whether OpenVINO can run this model, which is converted here unless it was before."""
+    try:
+        if not find_spec("openvino"):
+            raise NotImplementedError("it is not installed")
+        from dermray.model.runtimes.openvino import convert
+
+        for member in model.spec.members:
+            convert(model, member.backbone)
+    except NotImplementedError as error:
+        if required:
+            raise UserError(f"OpenVINO cannot run this model: {error}. Use torch.") from None
+        say(f"Using torch, as OpenVINO cannot run this model: {error}.")
+        return False
+    return True

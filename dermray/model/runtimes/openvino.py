@@ -1,0 +1,99 @@
+"""CPU inference: one view at a time on each core. Only the first conversion imports torch."""
+
+import tempfile
+import threading
+import warnings
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import openvino as ov
+
+from dermray.console import say
+from dermray.model.folder import Model, cache_folder
+from dermray.model.runtimes import Features
+from dermray.model.spec import BackboneSpec, fingerprint
+from dermray.storage import Location
+
+_GRAPH_REVISION = 1  # raise it when `convert` changes, so that cached graphs are made again
+_ELEMENT_TYPES = {"fp32": "f32", "bf16": "bf16"}
+
+
+def precisions() -> list[str]:
+    """What this processor computes natively, fastest first."""
+    native = ov.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    return ["bf16", "fp32"] if "BF16" in native else ["fp32"]
+
+
+class OpenVinoRuntime:
+    def __init__(self, model: Model, backbone: BackboneSpec, precision: str, threads: int) -> None:
+        core = ov.Core()
+        structure, weights = _graph_paths(backbone)
+        if structure.name in model.held:
+            graph = core.read_model(model.held[structure.name], model.held[weights.name])
+        else:
+            graph = core.read_model(convert(model, backbone))
+        self._compiled = core.compile_model(
+            graph,
+            "CPU",
+            {
+                "PERFORMANCE_HINT": "THROUGHPUT",
+                "INFERENCE_PRECISION_HINT": _ELEMENT_TYPES[precision],
+                "INFERENCE_NUM_THREADS": threads,
+                "NUM_STREAMS": threads,
+                # Several workers on one machine would all pin themselves to the same cores.
+                "ENABLE_CPU_PINNING": False,
+            },
+        )
+        self.capacity = threads
+        self._pool = ThreadPoolExecutor(threads, "openvino")
+        self._thread = threading.local()
+
+    def submit(self, view: np.ndarray) -> Future[Features]:
+        return self._pool.submit(self._infer, view)
+
+    def _infer(self, view: np.ndarray) -> Features:
+        if not hasattr(self._thread, "request"):
+            self._thread.request = self._compiled.create_infer_request()
+        outputs = self._thread.request.infer([view[None]])
+        return Features(outputs[0][0], outputs[1][0])
+
+
+def graph_files(model: Model, backbone: BackboneSpec) -> dict[str, bytes]:
+    convert(model, backbone)
+    return {path.name: path.read_bytes() for path in _graph_paths(backbone)}
+
+
+def convert(model: Model, backbone: BackboneSpec) -> Path:
+    """The cached graph of a backbone, normalisation included.
+
+    Raises NotImplementedError for a network that OpenVINO cannot express.
+    """
+    structure, weights = _graph_paths(backbone)
+    if structure.name in model.held or (structure.exists() and weights.exists()):
+        return structure
+    say(f"Preparing {backbone.name} for this processor. This is done once.")
+    import torch
+
+    from dermray.model.weights import load_backbone
+
+    network = load_backbone(model, backbone)
+    example = torch.zeros(1, backbone.image_size, backbone.image_size, 3, dtype=torch.uint8)
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            traced = torch.jit.trace(network, example, check_trace=False)
+            graph = ov.convert_model(
+                traced, example_input=example, input=[(example.shape, ov.Type.u8)]
+            )
+    except Exception as error:  # the converter has no common class for its failures
+        raise NotImplementedError(str(error).strip().partition("\n")[0]) from error
+    with tempfile.TemporaryDirectory() as scratch:
+        ov.save_model(graph, Path(scratch, structure.name), compress_to_fp16=False)
+        for path in (weights, structure):
+            Location.of(path).upload(Path(scratch, path.name))
+    return structure
+
+
+def _graph_paths(backbone: BackboneSpec) -> tuple[Path, Path]:
+    stem = cache_folder() / "openvino" / fingerprint(backbone, ov.__version__, _GRAPH_REVISION)
+    return stem.with_suffix(".xml"), stem.with_suffix(".bin")

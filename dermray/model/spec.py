@@ -1,0 +1,120 @@
+"""`model.json`: everything but the weights that is needed to reproduce a prediction."""
+
+import hashlib
+import json
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from dermray.model.metadata import MetadataEncoding
+from dermray.model.views import View
+from dermray.store import Manifest
+
+
+def fingerprint(*parts: Any) -> str:
+    """A short hash of settings. Defaults are left out, so that a new setting changes no old one."""
+    text = json.dumps(
+        parts, sort_keys=True, default=lambda part: part.model_dump(exclude_defaults=True)
+    )
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+class BackboneSpec(BaseModel, frozen=True):
+    """The network from pixels to features, with its preprocessing."""
+
+    name: str
+    image_size: int
+    color_constancy: bool
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    width: int  # of the embedding
+    pooled: bool  # whether the embedding is the plain mean of the spatial features
+    gflops: float  # for one view; plans the size of a job's shards
+    weights_sha256: str = ""
+    base_sha256: str | None = None  # set if the weights are differences from this file on the hub
+
+    @property
+    def weights_file(self) -> str:
+        return f"backbone-{self.weights_sha256[:12]}.safetensors"
+
+
+class Calibration(BaseModel, frozen=True):
+    """Each view's class logits become `logits / temperature + bias`."""
+
+    temperature: float = 1.0
+    bias: tuple[float, ...] = ()
+
+
+class TagThreshold(BaseModel, frozen=True):
+    """Tag j is on when its confidence exceeds `weights . confidences + offsets[j]`."""
+
+    weights: tuple[float, ...]
+    offsets: tuple[float, ...]
+
+
+class StoppingRule(BaseModel, frozen=True):
+    """How clear an answer must be before the remaining views are skipped; see `stopping.py`."""
+
+    label_margin: float
+    tag_margin: float
+
+
+class Member(BaseModel, frozen=True):
+    """One network. A model has one, and an ensemble several."""
+
+    backbone: BackboneSpec
+    metadata: MetadataEncoding = MetadataEncoding()
+    calibration: Calibration = Calibration()
+    head_sha256: str | None = None  # None where the model gives only embeddings
+
+    @property
+    def head_file(self) -> str:
+        return f"head-{(self.head_sha256 or '')[:12]}.safetensors"
+
+
+class ModelSpec(Manifest):
+    format: str = "dermray-model"
+    version: int = 1
+    members: tuple[Member, ...] = Field(min_length=1)
+    views: tuple[View, ...]
+    classes: tuple[str, ...] = ()
+    tags: tuple[str, ...] = ()
+    tag_threshold: TagThreshold | None = None
+    stopping: StoppingRule | None = None
+    split_sha256: str | None = None
+    photos: str = ""  # the kind of photo that it was trained on, in words for its users
+
+    @property
+    def fingerprint(self) -> str:
+        """Names all that affects an answer."""
+        return fingerprint(
+            self.members, self.views, self.classes, self.tags, self.tag_threshold, self.stopping
+        )
+
+    @property
+    def embedding_fingerprint(self) -> str:
+        """Names only what affects the embedding, so that recalibrating spoils no index."""
+        return fingerprint([member.backbone for member in self.members], self.views[0])
+
+    @property
+    def embedding_width(self) -> int:
+        return sum(member.backbone.width for member in self.members)
+
+    @property
+    def predicts(self) -> bool:
+        """False for a model that gives only embeddings."""
+        return bool(self.classes or self.tags)
+
+    @property
+    def split_file(self) -> str:
+        return "split.safetensors"
+
+    def checksums(self) -> dict[str, str]:
+        """The SHA-256 of each file that this spec refers to, by file name."""
+        named = [(m.backbone.weights_file, m.backbone.weights_sha256) for m in self.members]
+        heads = [(member.head_file, member.head_sha256) for member in self.members]
+        split = (self.split_file, self.split_sha256)
+        return {name: digest for name, digest in [*named, *heads, split] if digest}
+
+    def files(self) -> set[str]:
+        return set(self.checksums())

@@ -1,0 +1,47 @@
+"""What a scoring run has left to do: today's listing against the stored rows."""
+
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dermray.data.cases import Tables, read_cases
+from dermray.results import METADATA, Results
+
+
+@dataclass(frozen=True)
+class Changes:
+    to_score: pa.Table  # rows of the listing, with their metadata
+    replaced: pa.ChunkedArray  # those of its paths that have a row already
+    vanished: pa.ChunkedArray  # stored paths that the source no longer has
+
+
+def with_metadata(images: pa.Table, tables: Tables) -> pa.Table:
+    """The listing with the metadata columns, and `listed`: whether a table has the image."""
+    schema = METADATA.append(pa.field("listed", pa.bool_()))
+    cases = read_cases(images, tables) if tables else None
+    for field in schema:
+        values = pa.nulls(len(images)) if cases is None else pa.array(cases[field.name])
+        images = images.append_column(field, values.cast(field.type))
+    return images
+
+
+def find_changes(images: pa.Table, results: Results) -> Changes:
+    """New and changed images, those whose metadata changed, and those worth another try."""
+    stored = results.read(["path", "size", "version", "retry", *METADATA.names])
+    before = stored.take(pc.index_in(images["path"], stored["path"]))
+    listed = images["listed"].fill_null(False)
+    for name in METADATA.names:
+        # An image that today's table leaves out keeps what it had.
+        merged = pc.if_else(listed, images[name], before[name])
+        images = images.set_column(images.column_names.index(name), name, merged)
+
+    due = before["retry"].fill_null(True)
+    for name in ("size", "version", *METADATA.names):
+        one_missing = pc.xor(images[name].is_null(), before[name].is_null())
+        due = pc.or_(due, pc.coalesce(pc.not_equal(images[name], before[name]), one_missing))
+    return Changes(
+        to_score=images.filter(due),
+        replaced=before["path"].filter(due).drop_null(),
+        vanished=stored["path"].filter(pc.invert(pc.is_in(stored["path"], images["path"]))),
+    )

@@ -1,0 +1,86 @@
+"""Scoring on Ray Data. File lists go out to a pool of actors, and result rows stream back."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+import ray
+import ray.data
+
+from dermray.cluster import resources
+from dermray.console import counted, say
+from dermray.errors import UserError
+from dermray.model.folder import Model
+from dermray.model.predictor import Predictor, Views
+from dermray.model.runtimes import Backend
+from dermray.shards import ShardScorer
+
+_MAX_ACTOR_CPUS = 8  # beyond this, one interpreter cannot feed its cores
+_CRASH_RETRIES = 3  # Ray's default is to run a shard that kills its actor for ever
+
+
+@dataclass(frozen=True)
+class Pool:
+    actors: int
+    cpus: int  # for each actor
+    gpus: int
+
+
+def plan_pool(backend: Backend) -> Pool:
+    """An actor for each GPU, or as few as use all CPUs. Actors read their own files, so no CPU
+    is kept back for other tasks."""
+    cluster = resources()
+    if backend.device == "cuda" and cluster.gpus:
+        return Pool(cluster.gpus, max(1, cluster.cpus_per_gpu), gpus=1)
+
+    def used(cpus: int) -> int:
+        return sum(node - node % cpus for node in cluster.node_cpus)
+
+    # A cluster that has scaled to nothing gets the smallest request.
+    cpus = max(range(_MAX_ACTOR_CPUS, 0, -1), key=used) if cluster.node_cpus else 1
+    return Pool(max(1, used(cpus) // cpus), cpus, gpus=0)
+
+
+class _Actor:
+    def __init__(
+        self, model: "ray.ObjectRef[Model]", backend: Backend, cpus: int, views: Views
+    ) -> None:
+        self._scorer = ShardScorer(Predictor(ray.get(model), backend, cpus), views)
+
+    def __call__(self, shard: pa.Table) -> pa.Table:
+        return self._scorer(shard)
+
+
+def score_on_ray(
+    shards: Sequence[pa.Table], model: Model, backend: Backend, pool: Pool, views: Views
+) -> Iterator[pa.Table]:
+    """Each shard's rows, as they are finished."""
+    actors = min(pool.actors, len(shards))
+    each = f"{counted(pool.cpus, 'CPU')}{' and a GPU' if pool.gpus else ''}"
+    say(f"Running {backend}, on {counted(actors, 'Ray worker')} with {each}.")
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    dataset = ray.data.from_blocks(list(shards))
+    dataset.context.enable_progress_bars = False
+    dataset.context.print_on_execution_start = False
+    # Rows are committed as they come, so Ray must not hold small outputs back to join them.
+    dataset.context.target_min_block_size = 0
+    scored = dataset.map_batches(
+        _Actor,
+        fn_constructor_args=(ray.put(backend.portable(model)), backend, pool.cpus, views),
+        batch_size=None,
+        batch_format="pyarrow",
+        # No upper bound: the pool follows a cluster that grows.
+        compute=ray.data.ActorPoolStrategy(
+            min_size=1, initial_size=actors, max_tasks_in_flight_per_actor=2
+        ),
+        num_cpus=pool.cpus,
+        num_gpus=pool.gpus,
+        max_task_retries=_CRASH_RETRIES,
+    )
+    try:
+        yield from scored.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+    except ray.exceptions.RayActorError as error:
+        raise UserError(
+            f"A worker kept dying. Finished rows are saved; run the command again. Ray says: {error}"
+        ) from None

@@ -1,0 +1,182 @@
+"""`score`: bring a RESULTS folder up to date with an archive."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dermray.cluster import has_cluster, ray_session, resources
+from dermray.console import counted, duration, progress, say
+from dermray.data.cases import Tables
+from dermray.data.sources import open_sources
+from dermray.errors import UserError, suggestion
+from dermray.model.folder import Model, ModelSource, model_name, open_model
+from dermray.model.predictor import Predictor, Views, parse_views
+from dermray.model.runtimes import Backend, Precision, RuntimeName, choose_backend, usable_cores
+from dermray.model.spec import ModelSpec
+from dermray.model.views import FULL_VIEWS
+from dermray.pipelines.changes import find_changes, with_metadata
+from dermray.results import Results, ResultsManifest, ResultsWriter, write_results
+from dermray.shards import ShardScorer
+from dermray.storage import Location
+from dermray.store import read_manifest
+
+Engine = Literal["auto", "ray", "local"]
+Pathlike = str | os.PathLike[str]
+
+_SHARD_SECONDS = 5
+_COMMIT_SECONDS = 10
+_WORTH_RAY_SECONDS = 60
+# Rough rates of one core, which only size shards and choose the engine.
+_GFLOPS_A_SECOND = 100
+_BYTES_A_SECOND = 30e6
+_SECONDS_AN_IMAGE = 0.005
+_CORES_A_GPU = 50
+
+
+@dataclass(frozen=True)
+class ScoreSummary:
+    """What a run did, and what RESULTS now holds for the images in the source."""
+
+    images: int
+    scored: int
+    errors: int
+    vanished: int  # stored rows whose image is gone; pruned if that was asked for
+    seconds: float
+
+
+def score(
+    source: Pathlike,
+    model: ModelSource,
+    out: Pathlike,
+    *,
+    metadata: Pathlike | Sequence[Pathlike] = (),
+    columns: Mapping[str, str] | None = None,
+    views: Views = "auto",
+    prune: bool = False,
+    engine: Engine = "auto",
+    runtime: RuntimeName = "auto",
+    precision: Precision = "auto",
+) -> ScoreSummary:
+    """Score the images of `source` that `out` lacks, or holds in an outdated form."""
+    started = time.monotonic()
+    if engine not in get_args(Engine):
+        raise UserError(f"There is no engine {engine!r}. {suggestion(engine, get_args(Engine))}")
+    views, folder, opened = parse_views(views), Location.of(out), open_model(model)
+    with ExitStack() as stack:
+        images = stack.enter_context(open_sources([source], columns=columns or {}))
+        if not len(images):
+            raise UserError(f"{source} holds no images. Nothing was changed.")
+        images = with_metadata(images, Tables(metadata=metadata, columns=columns or {}))
+
+        device = None
+        if engine != "local" and has_cluster():
+            stack.enter_context(ray_session())
+            device = "cuda" if resources().gpus else "cpu"
+        if precision == "auto" and (earlier := read_manifest(folder, ResultsManifest)):
+            precision = earlier.precision  # type: ignore[assignment]
+        backend = choose_backend(opened, runtime, precision, device)
+        settings = ResultsManifest(
+            model=opened.spec,
+            model_name=model_name(model),
+            views=views if opened.spec.predicts else 1,
+            precision=backend.precision,
+        )
+        writer = stack.enter_context(write_results(folder, settings))
+        changes = find_changes(images, writer.results)
+        writer.expect_changes(changes.replaced)
+        if prune and len(changes.vanished):
+            writer.expect_changes(changes.vanished)
+            writer.remove(changes.vanished.to_pylist())
+        if todo := len(changes.to_score):
+            batches = _scored(changes.to_score, opened, backend, settings.views, engine, stack)
+            _commit_as_they_come(batches, writer, todo)
+        errors = _describe(writer.results, images["path"])
+
+    summary = ScoreSummary(
+        len(images), todo, errors, len(changes.vanished), time.monotonic() - started
+    )
+    if summary.vanished:
+        fate = "were pruned" if prune else "are kept; --prune removes them"
+        say(f"The rows of {counted(summary.vanished, 'image')} no longer in the source {fate}.")
+    skipped = f" ({len(images) - todo:,} more were up to date)" if todo < len(images) else ""
+    say(f"Scored {counted(todo, 'image')} in {duration(summary.seconds)}{skipped}: {out}")
+    return summary
+
+
+def _scored(
+    images: pa.Table, model: Model, backend: Backend, views: Views, engine: Engine, stack: ExitStack
+) -> Iterator[pa.Table]:
+    """Result rows, shard by shard, from whichever engine suits the size of the job."""
+    cost = _core_seconds(images, model.spec, views, backend)
+    is_long = cost / usable_cores() > _WORTH_RAY_SECONDS
+    if engine == "ray" or (engine == "auto" and (is_long or has_cluster())):
+        from dermray.pipelines.ray_scoring import plan_pool, score_on_ray
+
+        stack.enter_context(ray_session())
+        pool = plan_pool(backend)
+        return score_on_ray(_shards(images, cost, pool.cpus), model, backend, pool, views)
+    say(f"Running {backend}.")
+    scorer = ShardScorer(Predictor(model, backend), views)
+    return map(scorer, _shards(images, cost, usable_cores()))
+
+
+def _core_seconds(images: pa.Table, spec: ModelSpec, views: Views, backend: Backend) -> float:
+    if views == "auto":
+        views = 3 if spec.stopping else FULL_VIEWS
+    network = views * sum(member.backbone.gflops for member in spec.members) / _GFLOPS_A_SECOND
+    if backend.device != "cpu":
+        network /= _CORES_A_GPU
+    decoding = pc.sum(images["size"], min_count=0).as_py() / _BYTES_A_SECOND
+    return len(images) * (network + _SECONDS_AN_IMAGE) + decoding
+
+
+def _shards(images: pa.Table, core_seconds: float, cores: int) -> list[pa.Table]:
+    """Pieces of a few seconds each, so that a fault loses little."""
+    rows = max(cores, int(_SHARD_SECONDS * cores * len(images) / core_seconds))
+    return [images.slice(start, rows) for start in range(0, len(images), rows)]
+
+
+def _commit_as_they_come(batches: Iterator[pa.Table], writer: ResultsWriter, total: int) -> None:
+    waiting: list[pa.Table] = []
+    last_commit = time.monotonic()
+
+    def commit() -> None:
+        rows = pa.concat_tables(waiting)
+        waiting.clear()
+        writer.add(rows)
+
+    with progress("Scoring", total) as advance:
+        try:
+            for batch in batches:
+                waiting.append(batch)
+                advance(len(batch))
+                if time.monotonic() - last_commit > _COMMIT_SECONDS:
+                    commit()
+                    last_commit = time.monotonic()
+        finally:
+            if waiting:
+                commit()
+
+
+def _describe(results: Results, paths: pa.ChunkedArray) -> int:
+    """Say what was found in these images, and return how many could not be read."""
+    rows = results.read(["path", "label", "unfamiliar", "views", "error"])
+    rows = rows.filter(pc.is_in(rows["path"], paths))
+    tally = pc.value_counts(rows["label"].drop_null()).to_pylist()
+    if labels := Counter({entry["values"]: entry["counts"] for entry in tally}).most_common(10):
+        say("Labels: " + ", ".join(f"{label} {count:,}" for label, count in labels))
+        say(f"Views spent: {pc.mean(rows['views']).as_py():.1f} an image")
+    if unfamiliar := pc.sum(rows["unfamiliar"]).as_py():
+        say(f"Unlike the training data: {counted(unfamiliar, 'image')}")
+    if failed := rows.filter(rows["error"].is_valid()):
+        say(f"Could not read {counted(len(failed), 'file')}; the `error` column has each reason:")
+        for row in failed.slice(0, 5).to_pylist():
+            say(f"  {row['path']}: {row['error']}")
+    return len(failed)
