@@ -33,11 +33,13 @@ _PUBLIC = {
     "ImageError": "errors",
     "Tables": "data.table_options",
     "UserError": "errors",
+    "download": "data.download",
     "merge_labels": "data.label_names",
 }
 __all__ = sorted(_PUBLIC)
 
 if TYPE_CHECKING:
+    from dermray.data.download import download as download
     from dermray.data.label_names import merge_labels as merge_labels
     from dermray.data.table_options import Tables as Tables
     from dermray.errors import ImageError as ImageError
