@@ -135,15 +135,20 @@ class Location:
         if not self.is_local:
             s3.upload(os.fspath(local_file), self.url)
             return
-        with Location.of(local_file).open() as file, self._replacing() as temporary:
-            with temporary.open("wb") as copy:
-                shutil.copyfileobj(file, copy, 2**20)
+        with (
+            Location.of(local_file).open() as file,
+            self._replacing() as temporary,
+            temporary.open("wb") as copy,
+        ):
+            shutil.copyfileobj(file, copy, 2**20)
 
     def download(self, local_file: str | os.PathLike[str]) -> None:
         target = Location.of(local_file)
         if self.is_local:
             target.upload(self.url)
             return
+        if self.entry() is None:
+            raise FileNotFoundError(errno.ENOENT, "No such file", self.url)
         with target._replacing() as temporary:
             s3.download(self.url, str(temporary))
 
@@ -178,13 +183,18 @@ class Location:
                 temporary.unlink(missing_ok=True)
 
 
+def cache_folder() -> Location:
+    """Where dermray keeps what may be deleted at any time."""
+    return Location.of(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "dermray"
+
+
 @contextmanager
 def disk_faults(action: str, where: object) -> Iterator[None]:
     """Turn what the operating system raises into FileNotFoundError or a one-line StorageError."""
     try:
         yield
     except OSError as error:
-        if isinstance(error, FileNotFoundError) and (action != "write" or not error.errno):
+        if isinstance(error, FileNotFoundError) and action != "write":
             raise
         if isinstance(error, NotADirectoryError) and action != "write":
             raise FileNotFoundError(errno.ENOENT, "No such file", str(where)) from error

@@ -41,7 +41,6 @@ class Snapshot(NamedTuple):
     data: bytes
     version: str
     age: float  # seconds since it was written, by the server's clock alone
-    metadata: dict[str, str]
 
 
 def size_and_version(url: str) -> tuple[int, str]:
@@ -92,8 +91,13 @@ def snapshot(url: str) -> Snapshot | None:
         return None
     headers = reply["ResponseMetadata"]["HTTPHeaders"]
     age = parsedate_to_datetime(headers["date"]) - parsedate_to_datetime(headers["last-modified"])
-    metadata = {name.lower(): value for name, value in reply["Metadata"].items()}
-    return Snapshot(data, _version(reply), age.total_seconds(), metadata)
+    return Snapshot(data, _version(reply), age.total_seconds())
+
+
+def metadata(url: str) -> dict[str, str]:
+    with _faults("read", url):
+        reply = client().head_object(**_address(url))
+    return {name.lower(): value for name, value in reply["Metadata"].items()}
 
 
 def open_object(url: str) -> BinaryIO:

@@ -18,7 +18,9 @@ from dermray.errors import StorageError, UserError
 from dermray.storage import Location
 from dermray.storage_lease import LOCK, MANIFEST, NO_MANIFEST, DiskLease, S3Lease
 
-_TOKEN = re.compile(r"dr[0-9a-f]{22}")
+_TOKEN = "dr[0-9a-f]{22}"
+# Parts lie at the top or in folders that start with "_". A user's "backup/" is neither.
+_OURS = re.compile(rf"(_.*/)?[^/ ]*{_TOKEN}[^ ]*(?<!\.bak)|\.{MANIFEST}\..*")
 
 
 class Manifest(BaseModel):
@@ -88,6 +90,7 @@ class Writer(Generic[M]):
         self.manifest: M | None = None
         self._kind = kind
         self._lease = DiskLease(self.folder) if self.folder.is_local else S3Lease(self.folder)
+        self._needed: set[str] = set()
         self._may_have_parts = False
 
     def __enter__(self) -> Self:
@@ -116,10 +119,9 @@ class Writer(Generic[M]):
 
     def commit(self, manifest: M) -> None:
         """Make `manifest` the current one, then delete the files that only the last one needed."""
-        before = self.manifest.files() if self.manifest else set()
         self._lease.write_manifest(manifest.model_dump_json().encode())
-        self.manifest = manifest
-        self._delete(before - manifest.files())
+        before, self._needed, self.manifest = self._needed, manifest.files().copy(), manifest
+        self._delete(before - self._needed)
 
     def _refuse_foreign_folder(self) -> None:
         if self.folder.entry():
@@ -140,14 +142,12 @@ class Writer(Generic[M]):
         paths = [entry.path for entry in self.folder.walk()]
         self._lease.confirm()
         self.manifest = read_manifest(self.folder, self._kind)
-        needed = self.manifest.files() if self.manifest else set()
+        self._needed = self.manifest.files().copy() if self.manifest else set()
         nested = store_folders(paths)
         self._delete(
             path
             for path in paths
-            if path not in needed
-            and (_TOKEN.search(path) or path.startswith(f".{MANIFEST}."))
-            and not path.startswith(nested)
+            if path not in self._needed and _OURS.fullmatch(path) and not path.startswith(nested)
         )
 
     def _delete(self, names: Iterable[str]) -> None:

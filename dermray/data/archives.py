@@ -1,6 +1,7 @@
 """Lists the members of a zip or tar once, so that each can then be read by its offset alone."""
 
 import bz2
+import errno
 import lzma
 import posixpath
 import struct
@@ -46,7 +47,7 @@ class Archive:
     def members(self, wanted: Callable[[str], bool], scratch: Path) -> Iterator[Member]:
         """The wanted members, in file order. At damage it raises ImageError, having yielded
         those before it. A compressed tar has no offsets, so it is unpacked into `scratch`."""
-        with self.location.open() as file:
+        with self.location.open() as file, disk_faults("read", self.location):
             start = file.read(6)
             file.seek(0)
             try:
@@ -57,6 +58,8 @@ class Archive:
                 else:
                     yield from self._tar_members(file, wanted)
             except (*_DAMAGE, ValueError, NotImplementedError) as error:
+                if getattr(error, "errno", None) not in (None, errno.EINVAL):
+                    raise  # the disk's fault, not the archive's
                 raise ImageError(f"the archive is damaged or truncated ({error})") from error
 
     def _zip_members(self, file: IO[bytes], wanted: Callable[[str], bool]) -> Iterator[Member]:

@@ -1,0 +1,23 @@
+"""`dermray download`."""
+
+from typing import Annotated
+
+import typer
+
+
+def download(
+    dataset: Annotated[str, typer.Argument(help="The data set: isic2018.")],
+    out: Annotated[str, typer.Option(metavar="DIR", help="The folder to put it in.")],
+    part: Annotated[str, typer.Option(help="train, val or test.")] = "train",
+    mirror: Annotated[
+        str | None, typer.Option(metavar="URL", help="Another address with the same files.")
+    ] = None,
+) -> None:
+    """Download a public data set, ready to train on. Run it again to resume."""
+    from dermray.console import say
+    from dermray.data import download as public_data
+
+    files = public_data.download(dataset, out, part, mirror=mirror)
+    say(f"\n{public_data.LICENCE}\n\nNext:")
+    for command in files.commands():
+        say(f"  {command}")
