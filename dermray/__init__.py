@@ -25,6 +25,8 @@ if not (Path(__file__).parent / "training").exists():
 
 # Imported on first use: `import dermray` must not cost torch, Ray or FAISS.
 _PUBLIC = {
+    "Explanation": "model.heatmaps",
+    "explain": "model.explain",
     "Prediction": "model.predictor",
     "Predictor": "model.predictor",
     "load": "model.predictor",
@@ -44,6 +46,8 @@ if TYPE_CHECKING:
     from dermray.data.table_options import Tables as Tables
     from dermray.errors import ImageError as ImageError
     from dermray.errors import UserError as UserError
+    from dermray.model.explain import explain as explain
+    from dermray.model.heatmaps import Explanation as Explanation
     from dermray.model.predictor import Prediction as Prediction
     from dermray.model.predictor import Predictor as Predictor
     from dermray.model.predictor import load as load

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import dermray
-from dermray.cli import score
+from dermray.cli import explain, score
 from dermray.console import console
 from dermray.errors import UserError
 
@@ -19,6 +19,7 @@ app = typer.Typer(
     rich_markup_mode="markdown",
 )
 app.command()(score.score)
+app.command()(explain.explain)
 
 
 def _show_version(asked: bool) -> None:

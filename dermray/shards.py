@@ -11,9 +11,11 @@ from dermray.data.sources import ImageFile, image_files
 from dermray.data.thumbnails import as_jpeg, perceptual_hash, shrink
 from dermray.errors import ImageError, StorageError
 from dermray.model.folder import sha256
+from dermray.model.heatmaps import Explainer
 from dermray.model.membership import UNSEEN, Membership
+from dermray.model.overlays import as_npy
 from dermray.model.predictor import Predictor, Views
-from dermray.results import EXTRAS, METADATA, results_schema
+from dermray.results import EXTRAS, HEATMAP_FILES, METADATA, results_schema
 
 _LISTED = ["path", "image_id", "size", "version", *METADATA.names]
 _READ_AHEAD = 16  # files being fetched while others are scored, to hide an object store's latency
@@ -21,11 +23,13 @@ _READ_AHEAD_BYTES = 256 << 20
 
 
 class ShardScorer:
-    def __init__(self, predictor: Predictor, views: Views) -> None:
+    def __init__(self, predictor: Predictor, views: Views, heatmaps: bool = False) -> None:
         self._predictor, self._views = predictor, views
         spec = predictor.spec
         self._fingerprint = spec.fingerprint
-        self._schema = pa.schema([*results_schema(spec), *EXTRAS])
+        self._explainer = Explainer(predictor) if heatmaps else None
+        files = [(column, pa.binary()) for column in HEATMAP_FILES if heatmaps]
+        self._schema = pa.schema([*results_schema(spec), *EXTRAS, *files])
         self._seen = None
         if spec.split_sha256:
             self._seen = Membership.unpack(predictor.model.read(spec.split_file))
@@ -60,9 +64,16 @@ class ShardScorer:
 
     def _answer(self, data: bytes, patient: Patient) -> dict[str, Any]:
         photo = self._predictor.open(data)
-        prediction = self._predictor.predict_photo(photo, patient, self._views)
+        files = {}
+        if self._explainer:
+            explanation = self._explainer.explain_photo(photo, patient, self._views)
+            prediction, heat = explanation.prediction, explanation.heat.astype("float16")
+            files = {"overlay": as_jpeg(explanation.overlay()), "heat": as_npy(heat)}
+        else:
+            prediction = self._predictor.predict_photo(photo, patient, self._views)
         thumbnail = shrink(photo.image)
         return {
+            **files,
             "phash": perceptual_hash(thumbnail),
             "thumbnail": as_jpeg(thumbnail),
             "label": prediction.label,

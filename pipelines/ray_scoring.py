@@ -44,16 +44,26 @@ def plan_pool(backend: Backend) -> Pool:
 
 class _Actor:
     def __init__(
-        self, model: "ray.ObjectRef[Model]", backend: Backend, cpus: int, views: Views
+        self,
+        model: "ray.ObjectRef[Model]",
+        backend: Backend,
+        cpus: int,
+        views: Views,
+        heatmaps: bool,
     ) -> None:
-        self._scorer = ShardScorer(Predictor(ray.get(model), backend, cpus), views)
+        self._scorer = ShardScorer(Predictor(ray.get(model), backend, cpus), views, heatmaps)
 
     def __call__(self, shard: pa.Table) -> pa.Table:
         return self._scorer(shard)
 
 
 def score_on_ray(
-    shards: Sequence[pa.Table], model: Model, backend: Backend, pool: Pool, views: Views
+    shards: Sequence[pa.Table],
+    model: Model,
+    backend: Backend,
+    pool: Pool,
+    views: Views,
+    heatmaps: bool,
 ) -> Iterator[pa.Table]:
     """Each shard's rows, as they are finished."""
     actors = min(pool.actors, len(shards))
@@ -67,7 +77,7 @@ def score_on_ray(
     dataset.context.target_min_block_size = 0
     scored = dataset.map_batches(
         _Actor,
-        fn_constructor_args=(ray.put(backend.portable(model)), backend, pool.cpus, views),
+        fn_constructor_args=(ray.put(backend.portable(model)), backend, pool.cpus, views, heatmaps),
         batch_size=None,
         batch_format="pyarrow",
         # No upper bound: the pool follows a cluster that grows.

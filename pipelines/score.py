@@ -17,6 +17,7 @@ from dermray.data.cases import Tables
 from dermray.data.sources import open_sources
 from dermray.errors import UserError, suggestion
 from dermray.model.folder import Model, ModelSource, model_name, open_model
+from dermray.model.heatmaps import require_head
 from dermray.model.predictor import Predictor, Views, parse_views
 from dermray.model.runtimes import Backend, Precision, RuntimeName, choose_backend, usable_cores
 from dermray.model.spec import ModelSpec
@@ -59,6 +60,7 @@ def score(
     metadata: Pathlike | Sequence[Pathlike] = (),
     columns: Mapping[str, str] | None = None,
     views: Views = "auto",
+    heatmaps: bool = False,
     prune: bool = False,
     engine: Engine = "auto",
     runtime: RuntimeName = "auto",
@@ -69,6 +71,8 @@ def score(
     if engine not in get_args(Engine):
         raise UserError(f"There is no engine {engine!r}. {suggestion(engine, get_args(Engine))}")
     views, folder, opened = parse_views(views), Location.of(out), open_model(model)
+    if heatmaps:
+        require_head(opened.spec)
     with ExitStack() as stack:
         images = stack.enter_context(open_sources([source], columns=columns or {}))
         if not len(images):
@@ -87,6 +91,7 @@ def score(
             model_name=model_name(model),
             views=views if opened.spec.predicts else 1,
             precision=backend.precision,
+            heatmaps=heatmaps,
         )
         writer = stack.enter_context(write_results(folder, settings))
         changes = find_changes(images, writer.results)
@@ -95,7 +100,7 @@ def score(
             writer.expect_changes(changes.vanished)
             writer.remove(changes.vanished.to_pylist())
         if todo := len(changes.to_score):
-            batches = _scored(changes.to_score, opened, backend, settings.views, engine, stack)
+            batches = _scored(changes.to_score, opened, backend, settings, engine, stack)
             _commit_as_they_come(batches, writer, todo)
         errors = _describe(writer.results, images["path"])
 
@@ -111,9 +116,15 @@ def score(
 
 
 def _scored(
-    images: pa.Table, model: Model, backend: Backend, views: Views, engine: Engine, stack: ExitStack
+    images: pa.Table,
+    model: Model,
+    backend: Backend,
+    settings: ResultsManifest,
+    engine: Engine,
+    stack: ExitStack,
 ) -> Iterator[pa.Table]:
     """Result rows, shard by shard, from whichever engine suits the size of the job."""
+    views, heatmaps = settings.views, settings.heatmaps
     cost = _core_seconds(images, model.spec, views, backend)
     is_long = cost / usable_cores() > _WORTH_RAY_SECONDS
     if engine == "ray" or (engine == "auto" and (is_long or has_cluster())):
@@ -121,9 +132,9 @@ def _scored(
 
         stack.enter_context(ray_session())
         pool = plan_pool(backend)
-        return score_on_ray(_shards(images, cost, pool.cpus), model, backend, pool, views)
+        return score_on_ray(_shards(images, cost, pool.cpus), model, backend, pool, views, heatmaps)
     say(f"Running {backend}.")
-    scorer = ShardScorer(Predictor(model, backend), views)
+    scorer = ShardScorer(Predictor(model, backend), views, heatmaps)
     return map(scorer, _shards(images, cost, usable_cores()))
 
 

@@ -16,6 +16,9 @@ def score(
     metadata: options.Metadata = None,
     column: options.Columns = None,
     views: options.Views = "auto",
+    heatmaps: Annotated[
+        bool, typer.Option("--heatmaps", help="Also save where the model found its evidence.")
+    ] = False,
     prune: Annotated[
         bool, typer.Option("--prune", help="Drop the rows of vanished images.")
     ] = False,
@@ -36,6 +39,7 @@ def score(
         metadata=metadata or (),
         columns=options.pairs("--column", column),
         views=views,  # type: ignore[arg-type]
+        heatmaps=heatmaps,
         prune=prune,
         engine=engine,
         runtime=runtime,

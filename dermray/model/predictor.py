@@ -122,7 +122,7 @@ class Predictor:
         `metadata` is like `{"age": 60, "sex": "F", "site": "back"}`, or a list with one an image.
         """
         if _is_one_image(images):
-            return self.predict_photo(self.open(images), _patient(metadata), views)
+            return self.predict_photo(self.open(images), as_patient(metadata), views)
         images = list(images)
         if metadata is None or isinstance(metadata, Patient | Mapping):
             metadata = [metadata] * len(images)
@@ -245,7 +245,7 @@ def _is_one_image(images: object) -> bool:
     return isinstance(images, str | os.PathLike | bytes | Image.Image)
 
 
-def _patient(metadata: PatientInput) -> Patient:
+def as_patient(metadata: PatientInput) -> Patient:
     if isinstance(metadata, Patient):
         return Patient.parse(metadata.age, metadata.sex, metadata.site)
     if unknown := set(metadata or {}) - {"age", "sex", "site"}:

@@ -60,7 +60,8 @@ class Backend:
             from dermray.model.runtimes.openvino import graph_files
 
             for member in model.spec.members:
-                names.discard(member.backbone.weights_file)
+                if member.backbone.pooled:  # the others' heat maps go through torch
+                    names.discard(member.backbone.weights_file)
                 held |= graph_files(model, member.backbone)
         return Model(model.spec, held=held | {name: model.read(name) for name in names})
 
