@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from dermray.console import say
 from dermray.data.diagnoses import lineage, narrower_label, plain_name
@@ -134,7 +136,7 @@ def agreed_tags(claims: Sequence[Claims], paths: pd.Series, one_a_row: Sequence[
         return spelling.setdefault(plain_name(tag), tag)
 
     def names(joined: str) -> list[str]:
-        return [spelled(tag) for tag in joined.split(TAG_SEPARATOR) if tag]
+        return list(map(spelled, filter(None, joined.split(TAG_SEPARATOR))))
 
     def union_unless_on(disputed: set[str]) -> Resolve:
         def resolve(first: str, second: str) -> str | None:
@@ -147,7 +149,8 @@ def agreed_tags(claims: Sequence[Claims], paths: pd.Series, one_a_row: Sequence[
     tables_with: Counter[str] = Counter()
     whole = []
     for claim, adds_up in zip(claims, one_a_row, strict=True):
-        vocabulary = {tag for joined in claim.values.dropna().unique() for tag in names(joined)}
+        written = pc.split_pattern(pa.array(claim.values), TAG_SEPARATOR)
+        vocabulary = set(names(TAG_SEPARATOR.join(pc.list_flatten(written).unique().to_pylist())))
         tables_with.update(vocabulary)
         tags = agreed("tags", [claim], paths, union_unless_on(set() if adds_up else vocabulary))
         rows = claim.values.index

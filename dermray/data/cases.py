@@ -11,7 +11,7 @@ from dermray.console import counted, say
 from dermray.data import agreement
 from dermray.data.agreement import Claims
 from dermray.data.cells import parse_column
-from dermray.data.columns import check_chosen, columns_named, find_layout
+from dermray.data.columns import check_chosen, columns_named, find_layout, listed
 from dermray.data.diagnoses import is_malignant, plain_name
 from dermray.data.folder_labels import read_folders
 from dermray.data.label_names import read_label_map
@@ -57,7 +57,8 @@ def read_cases(
     Args:
         images: `path` and `image_id`, and if they are known `source`, `lesion_id`, `patient_id`
             and `sha256`. With hashes, one id may name several identical files.
-        folder_labels: take classes from folder names, if no table gives labels or tags.
+        folder_labels: take classes from folder names, if no table gives labels or tags, and the
+            split from folders named train, val and test.
         extra: further columns of the tables to keep, as text.
 
     Returns:
@@ -83,26 +84,32 @@ def read_cases(
         one_a_row = [_has_one_tag_a_row(j.records) for j in joined if "tags" in j.records.values]
         cases["tags"] = agreement.agreed_tags(tags, paths, one_a_row)
     labels = _claims(joined, "label")
-    if folder_labels and not tables.labels and not tables.tags and len(files):
+    cases["listed"] = _have_rows(joined, len(files))
+    if folder_labels and len(files):
         folders = read_folders(files)
-        names = parse_column(folders["label"], lambda n: label_map.get(plain_name(n), n))[0]
-        labels = [Claims("folders", names, np.arange(len(files)))]
-        cases["split"] = cases["split"].fillna(folders["split"])
-        if names.notna().any():
-            say(
-                f"Labels from folder names, for {names.count():,} of {counted(len(files), 'image')}."
-            )
+        has_truth = bool(tables.labels or tables.tags)
+        if not has_truth:
+            labels = [_folder_claims(folders["label"], label_map)]
+        usable = cases["listed"] if has_truth else folders["label"].notna()
+        if folders["split"][usable].nunique() > 1:  # a lone `train` folder only wraps the rest
+            cases["split"] = cases["split"].fillna(folders["split"])
     if labels:
         cases["label"] = agreement.agreed_labels(labels, paths)
     if cases["label"].isna().all():
         cases["label"] = cases["malignant"].map({True: "malignant", False: "benign"}).astype("str")
     by_name = parse_column(cases["label"], is_malignant, "boolean")[0]
     cases["malignant"] = cases["malignant"].fillna(by_name)
-    cases["listed"] = _listed(joined, len(files))
     for name in extra:
         if name not in cases:
             cases[name] = _extra_column(name, joined, files)
     return cases
+
+
+def _folder_claims(folders: pd.Series, label_map: dict[str, str]) -> Claims:
+    names = parse_column(folders, lambda name: label_map.get(plain_name(name), name))[0]
+    if labelled := names.count():
+        say(f"Labels from folder names, for {labelled:,} of {counted(len(names), 'image')}.")
+    return Claims("folders", names, np.arange(len(names)))
 
 
 def _missing(length: int, dtype: str) -> pd.Series:
@@ -110,11 +117,11 @@ def _missing(length: int, dtype: str) -> pd.Series:
     return blank.take(np.zeros(length, int)).reset_index(drop=True)
 
 
-def _listed(joined: Sequence[_Joined], count: int) -> np.ndarray:
-    listed = np.zeros(count, bool)
+def _have_rows(joined: Sequence[_Joined], count: int) -> np.ndarray:
+    found = np.zeros(count, bool)
     for table in joined:
-        listed[table.images] = True
-    return listed
+        found[table.images] = True
+    return found
 
 
 def _read(tables: Tables, label_map: dict[str, str]) -> list[list[Records]]:
@@ -179,7 +186,7 @@ def _key(records: Records) -> str:
             return role
     raise UserError(
         f"{records.name} has no column that clearly names the image. Choose it with "
-        f"--column image=NAME. It has: {', '.join(records.rows.columns[:30])}."
+        f"--column image=NAME. It has: {listed(records.rows)}."
     )
 
 
@@ -236,7 +243,7 @@ def _report(parts: list[_Joined], files: pd.DataFrame) -> None:
         more = f" and {counted(len(alike) - 1, 'more file')}" if len(alike) > 1 else ""
         say(
             f"{alike[0].records.name}{more}: {matched:,} of {counted(rows, 'row')} match "
-            f"{_listed(alike, len(files)).sum():,} of {counted(len(files), 'image')}\n  {layout}"
+            f"{_have_rows(alike, len(files)).sum():,} of {counted(len(files), 'image')}\n  {layout}"
         )
         for part in alike:
             for note in part.records.notes:

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from dermray.data.vocabulary import is_unknown, name_key
+from dermray.data.vocabulary import folded, is_unknown, name_key
 from dermray.errors import UserError
 
 _YES_NO = {
@@ -39,12 +39,15 @@ def parse_column(
 
 
 def whole_number(text: str) -> str:
-    """`1.0` and `1,00` are `1`. Other text stays as it is."""
-    return re.sub(r"^(\d+)[.,]0+([eE]\+?0+)?$", r"\1", text)
+    """`1.0`, `1,00` and `1e+00` are `1`. Other text stays as it is."""
+    if re.fullmatch(r"\d{1,15}([.,]0+|([.,]\d+)?[eE][+-]\d\d?)", text):
+        number = float(text.replace(",", "."))
+        return str(int(number)) if number.is_integer() else text
+    return text
 
 
 def _look_up(meanings: dict[str, Any], text: str) -> Any:
-    if (key := whole_number(text).casefold()) in meanings:
+    if (key := whole_number(folded(text))) in meanings:
         return meanings[key]
     if not re.search(r"\d", text) and name_key(text) in meanings:
         return meanings[name_key(text)]
@@ -53,14 +56,6 @@ def _look_up(meanings: dict[str, Any], text: str) -> Any:
 
 def parse_flag(text: str) -> bool:
     return _look_up(_YES_NO, text)
-
-
-def yes_or_no(cells: pd.Series) -> pd.Series | None:
-    """A yes/no column as 1, 0 or NaN. None if it holds anything else."""
-    if cells.head(1000).nunique() > len(_YES_NO):
-        return None
-    flags, refused = parse_column(cells, parse_flag, "float32")
-    return None if refused else flags
 
 
 def parse_malignant(text: str) -> bool | None:

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from dermray.data.cells import yes_or_no
+from dermray.data.cells import parse_column, parse_flag, parse_malignant
 from dermray.data.diagnoses import is_standard
-from dermray.data.vocabulary import load, name_key, words
+from dermray.data.vocabulary import is_unknown, load, name_key, words
 from dermray.errors import UserError, suggestion
 
 _NAMES = load("columns")
-_TRUTH_ROLES = {"labels": {"label", "malignant"}, "tags": {"tags"}, "metadata": set()}
+_MOST_SPELLINGS_OF_FLAGS = 20
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,7 @@ class Layout:
         return (len(names) > 1 or role == "tags") and all(name in self.flags for name in names)
 
     def __str__(self) -> str:
-        def shown(names: list[str]) -> str:
-            return (
-                ",".join(names) if len(names) <= 9 else f"{names[0]}...{names[-1]} ({len(names)})"
-            )
-
-        return "  ".join(f"{role}={shown(names)}" for role, names in self.roles.items())
+        return "  ".join(f"{role}={','.join(names)}" for role, names in self.roles.items())
 
 
 def columns_named(table: pd.DataFrame, typed: str) -> list[str]:
@@ -58,96 +53,147 @@ def find_layout(
     table: pd.DataFrame, name: str, kinds: Collection[str], chosen: Mapping[str, str]
 ) -> Layout:
     """Give columns their roles. `kinds` says how the table was given: labels, tags or metadata."""
-    wanted = set().union(*(_TRUTH_ROLES[kind] for kind in kinds))
-    if "labels" in kinds and "tags" in chosen:
-        wanted.add("tags")
+    if table.empty:
+        raise UserError(f"{name} has no rows under its column names.")
+    unwanted = {role for role, typed in chosen.items() if not typed}
+    if "labels" not in kinds:
+        unwanted |= {"label", "malignant"}
+    if "tags" not in kinds and not ("labels" in kinds and "tags" in chosen):
+        unwanted.add("tags")
     settled = {role: columns_named(table, typed) for role, typed in chosen.items()}
-    taken = {column for columns in settled.values() for column in columns}
-    free = table[[column for column in table if column not in taken]]
-    roles = {}
-    for role in _NAMES["roles"]:
-        if (role in ("label", "malignant", "tags") and role not in wanted) or chosen.get(role) == "":
-            continue
-        if columns := settled.get(role) or _recognised(free, role, name):
-            roles[role] = columns
-    if "image" not in chosen and "lesion" in roles and _is_vague(roles.get("image"), "image"):
-        del roles["image"]
-    if "malignant" in roles and "label" not in chosen and _is_vague(roles.get("label"), "label"):
-        del roles["label"]  # ISIC 2020's `target` repeats `benign_malignant`
+    free = _without(table, settled)
+    found = {
+        role: settled.get(role) or _recognised(free, role, name)
+        for role in _NAMES["roles"]
+        if role not in unwanted
+    }
+    if found.get("lesion") and not settled.get("image") and _is_vague(found, "image"):
+        found["image"] = []  # beside `lesion_id`, an `id` is no image's
+    if found.get("malignant") and not settled.get("label") and _is_vague(found, "label"):
+        # ISIC 2020's `target` repeats `benign_malignant`.
+        found["label"] = [c for c in found["label"] if c not in _Flags(table[[c]]).clean]
 
-    open_roles = [role for role in ("label", "tags") if role in wanted]
-    needs_flags = any(role not in roles or settled.get(role) for role in open_roles)
-    used = {c for role, columns in roles.items() if role not in open_roles for c in columns}
-    flags = _flags(table.drop(columns=list(used))) if needs_flags else table[[]]
-    findings = [c for c in flags if _may_be_finding(c) and c not in taken]
-    if "label" in wanted and "label" not in roles and chosen.get("label") != "":
-        if classes := _one_hot(flags[findings]):
-            roles["label"] = classes
-        elif "malignant" not in roles:
+    flags = _Flags(table[[]])
+    if found.get("label") == [] or (found.get("tags") == [] and "tags" in kinds):
+        flags = _Flags(_without(free, found).filter(filter(_may_be_finding, free)))
+    if found.get("label") == []:
+        found["label"] = _one_hot(flags, name)
+        if not found["label"] and not _says_malignant(table, found.get("malignant", [])):
             raise UserError(
                 f"{name} has no column that is clearly the diagnosis. Name it with --column "
-                f"label=NAME, or one-hot columns with label=A,B. It has: {_listed(table)}."
+                f"label=NAME, or one-hot columns with label=A,B. It has: {listed(table)}."
             )
-    if "tags" in kinds and "tags" not in roles:
-        roles["tags"] = [c for c in findings if c not in roles.get("label", ()) and flags[c].any()]
-        if not roles["tags"]:
+    if found.get("tags") == [] and "tags" in kinds:
+        flags.check_clean(name, "tags")
+        found["tags"] = list(_without(flags.clean, found).dropna(axis=1, how="all"))
+        if not flags.clean[found["tags"]].any(axis=None):
             raise UserError(
                 f"{name} has no columns that are clearly tags. Name them with --column tags=A,B. "
-                f"It has: {_listed(table)}."
+                f"It has: {listed(table)}."
             )
-    return Layout(roles, flags)
+    named = [c for role in ("label", "tags") for c in settled.get(role, ())]
+    named_flags = _Flags(table[list(dict.fromkeys(named))]).clean
+    roles = {role: columns for role, columns in found.items() if columns}
+    return Layout(roles, pd.concat([flags.clean, named_flags], axis=1))
 
 
 def withdrawn_rows(table: pd.DataFrame) -> pd.Series:
     """Rows that the annotators marked as not to be used, as SkinCon's are."""
-    names = table[columns_named(table, ",".join(_NAMES["flags"]["withdrawn"]))]
-    return _flags(names).eq(1).any(axis=1)
+    marks = table[columns_named(table, ",".join(_NAMES["flags"]["withdrawn"]))]
+    return _Flags(marks).clean.eq(1).any(axis=1)
+
+
+def listed(table: pd.DataFrame) -> str:
+    return ", ".join(table.columns[:30]) + (", ..." if table.shape[1] > 30 else "")
+
+
+def _without(table: pd.DataFrame, roles: Mapping[str, list[str]]) -> pd.DataFrame:
+    return table.drop(columns=[c for columns in roles.values() for c in columns], errors="ignore")
 
 
 def _recognised(table: pd.DataFrame, role: str, name: str) -> list[str]:
-    levels = columns_named(table, ",".join(_NAMES["levels"].get(role, ())))
-    if any(table[level].notna().any() for level in levels):
+    levels = _levels(table, role)
+    if levels and role == "site":
         return levels
     for tier in _NAMES["roles"][role]:
         keys = set(map(name_key, tier))
         found = [c for c in table if name_key(c) in keys and table[c].notna().any()]
+        if role == "lesion":  # a column `lesion` may as well hold diagnoses
+            found = [c for c in found if tier[0] == "lesion id" or _has_digits(table[c])]
+        if not found:
+            continue
+        rivals = [c for c in (*found[1:], *levels[:1]) if not table[c].equals(table[found[0]])]
         # Two names for one image, such as its id and its file, are no doubt.
-        if role != "image" and any(not table[c].equals(table[found[0]]) for c in found[1:]):
+        if rivals and role != "image":
             raise UserError(
-                f"{name}: the {role} could be {' or '.join(map(repr, found))}. "
+                f"{name}: the {role} could be {' or '.join(map(repr, [found[0], *rivals]))}. "
                 f"Choose with --column {role}=NAME."
             )
-        if found:
-            return found[:1]
-    return []
+        return found[:1]
+    return levels
 
 
-def _is_vague(columns: list[str] | None, role: str) -> bool:
-    return bool(columns and name_key(columns[0]) in _NAMES["roles"][role][-1])
+def _levels(table: pd.DataFrame, role: str) -> list[str]:
+    levels = columns_named(table, ",".join(_NAMES["levels"].get(role, ())))
+    if role == "label" and levels:
+        # Unless the first says benign or malignant, these are several raters' diagnoses.
+        first = columns_named(table, "diagnosis 1")
+        if first and not _says_malignant(table, first):
+            return []
+    return [level for level in levels if table[level].notna().any()]
 
 
-def _flags(table: pd.DataFrame) -> pd.DataFrame:
-    parsed = {column: yes_or_no(table[column]) for column in table}
-    return pd.DataFrame({c: v for c, v in parsed.items() if v is not None}, index=table.index)
+def _says_malignant(table: pd.DataFrame, columns: list[str]) -> bool:
+    return any(parse_column(table[c], parse_malignant, "boolean")[0].count() for c in columns)
+
+
+def _has_digits(cells: pd.Series) -> bool:
+    return bool(cells.str.contains(r"\d").any())
+
+
+def _is_vague(found: Mapping[str, list[str]], role: str) -> bool:
+    return any(name_key(column) in _NAMES["roles"][role][-1] for column in found.get(role, ()))
 
 
 def _may_be_finding(column: str) -> bool:
-    text = " ".join(words(column))
     excluded = (*_NAMES["flags"]["not_findings"], *_NAMES["flags"]["withdrawn"])
-    return not re.search(rf"\b({'|'.join(excluded)})\b", text)
+    return not re.search(rf"\b({'|'.join(excluded)})\b", " ".join(words(column)))
 
 
-def _one_hot(flags: pd.DataFrame) -> list[str]:
+class _Flags:
+    """A table's yes/no columns, and those that would be but for a few cells."""
+
+    def __init__(self, table: pd.DataFrame) -> None:
+        clean = {}
+        self.strays: dict[str, pd.Series] = {}
+        for column in table:
+            cells = table[column]
+            if cells.head(1000).nunique() > _MOST_SPELLINGS_OF_FLAGS:
+                continue
+            values, refused = parse_column(cells, parse_flag, "float32")
+            if not refused:
+                clean[column] = values
+            elif len(strays := cells[cells.isin(refused)]) < values.count():
+                self.strays[column] = strays
+        self.clean = pd.DataFrame(clean, index=table.index)
+
+    def check_clean(self, name: str, role: str) -> None:
+        """Leaving such a column out would lose a class or a tag in silence."""
+        for column, strays in self.strays.items():
+            raise UserError(
+                f"{name}, row {strays.index[0]}: {column} is {strays.iloc[0]!r}, where most rows "
+                f"have yes or no. Mend it, or name the right columns with --column {role}=A,B."
+            )
+
+
+def _one_hot(flags: _Flags, name: str) -> list[str]:
     """The columns that give each row one class, if the table has such a set."""
-    standard = [column for column in flags if is_standard(column)]
-    for columns in (standard, list(flags)):
-        marked = flags[columns].dropna(how="all")
-        if len(columns) > 1 and marked.sum(axis=1).eq(1).all():
-            return columns
+    marks = flags.clean
+    standard = [column for column in marks if is_standard(column)]
+    for columns in (standard, list(marks)):
+        if len(columns) > 1 and marks[columns].dropna(how="all").sum(axis=1).eq(1).all():
+            return columns if marks[columns].any(axis=None) else []
+    flags.check_clean(name, "label")
     # Standard names leave no doubt, even if some rows have no class or (an error) two.
-    others = [c for c in flags if c not in standard and name_key(c) not in ("unk", "unknown")]
-    return list(flags) if len(standard) > 1 and not flags[others].any(axis=None) else []
-
-
-def _listed(table: pd.DataFrame) -> str:
-    return ", ".join(table.columns[:30]) + (", ..." if table.shape[1] > 30 else "")
+    others = [column for column in marks if column not in standard and not is_unknown(column)]
+    return list(marks) if len(standard) > 1 and not marks[others].any(axis=None) else []

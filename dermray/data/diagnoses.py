@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from dermray.data.vocabulary import Hierarchy, words
+from dermray.data.vocabulary import Hierarchy, folded, words
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,7 +28,7 @@ def display_name(label: str) -> str:
 
 def plain_name(label: str) -> str:
     """A name without its case and spacing. Signs stay, as `CD30+` is not `CD30-`."""
-    return " ".join(label.casefold().replace("_", " ").split())
+    return " ".join(folded(label).replace("_", " ").split()).rstrip(".")
 
 
 @lru_cache(maxsize=65536)

@@ -1,11 +1,14 @@
 """Labels from one folder for each class."""
 
+import re
+
 import pandas as pd
 
 from dermray.data.cells import split_named
-from dermray.data.vocabulary import is_unknown, name_key
+from dermray.data.vocabulary import words
 
-_NOT_CLASSES = {"images", "image", "img", "imgs", "photos", "unlabeled", "unlabelled"}
+# Folders that only hold files: `images`, `HAM10000_images_part_1`, `batch 2`.
+_CONTAINER = re.compile(r"(images?|imgs?|photos|unlabell?ed)$|(^|.* )(part|batch) ?\d+$")
 
 
 def read_folders(images: pd.DataFrame) -> pd.DataFrame:
@@ -14,29 +17,35 @@ def read_folders(images: pd.DataFrame) -> pd.DataFrame:
     The class is the first folder in which a source's paths differ, leaving aside those named
     train, val or test. Folders below it, such as one for each patient, mean nothing.
     """
-    folders = images["path"].str.replace(r"/?[^/]*$", "", n=1, regex=True)
+    folders = images["path"].str.replace(r"(^|/)[^/]*$", "", n=1, regex=True)
     keyed = pd.DataFrame({"source": images["source"].fillna(""), "folder": folders})
-    meanings = []
-    for source, distinct in keyed.drop_duplicates().groupby("source")["folder"]:
-        parts = {folder: folder.split("/") if folder else [] for folder in distinct}
-        names = {
-            folder: [p for p in path if not split_named(p) and name_key(p) not in _NOT_CLASSES]
-            for folder, path in parts.items()
-        }
-        level = _first_difference(list(names.values()))
-        for folder, path in parts.items():
-            label = None if level is None else next(iter(names[folder][level:]), None)
-            splits = [split for split in map(split_named, path) if split]
-            label = None if label is None or is_unknown(label) else label.strip()
-            meanings.append((source, folder, label, splits[-1] if splits else None))
-    found = pd.DataFrame(meanings, columns=["source", "folder", "label", "split"], dtype="str")
-    if found["split"].nunique() < 2:  # a lone `train` folder only wraps the rest
-        found["split"] = found["split"].where(found["split"] == "")
-    return keyed.merge(found, how="left", on=["source", "folder"])[["label", "split"]]
+    found = keyed.drop_duplicates(ignore_index=True)
+    names = found["folder"].map(lambda folder: list(filter(_may_be_class, folder.split("/"))))
+    levels = names.groupby(found["source"]).agg(_first_difference)
+    found["label"] = list(map(_class_at, names, found["source"].map(levels)))
+    # A source's only folder wraps its images, unless other sources have a class of that name.
+    alone = found["source"].map(levels) < 0
+    found["label"] = found["label"].where(found["label"].isin(found["label"][~alone]))
+    found["split"] = (found["source"] + "/" + found["folder"]).map(_split_of)
+    joined = keyed.merge(found, how="left", on=["source", "folder"])
+    return joined[["label", "split"]].astype("str")
 
 
-def _first_difference(paths: list[list[str]]) -> int | None:
+def _may_be_class(folder: str) -> bool:
+    is_container = _CONTAINER.match(" ".join(words(folder)))
+    return bool(folder) and not is_container and not split_named(folder)
+
+
+def _first_difference(paths: pd.Series) -> int:
     for level in range(max(map(len, paths))):
         if len({path[level] for path in paths if len(path) > level}) > 1:
             return level
-    return None
+    return -1
+
+
+def _class_at(path: list[str], level: int) -> str | None:
+    return path[level].strip() if -len(path) <= level < len(path) else None
+
+
+def _split_of(folder: str) -> str | None:
+    return next(filter(None, map(split_named, reversed(folder.split("/")))), None)

@@ -11,7 +11,7 @@ from dermray.console import counted, say
 from dermray.data.columns import check_chosen, columns_named, find_layout
 from dermray.data.diagnoses import plain_name
 from dermray.data.records import read_records
-from dermray.data.spelling import Stems, one_typo_apart, spelling_keys, stems
+from dermray.data.spelling import Stems, one_typo_apart, spelling_keys, stems, unspaced
 from dermray.data.table_options import TablePath, Tables
 from dermray.data.tables import read_table
 from dermray.errors import UserError, suggestion
@@ -61,7 +61,7 @@ def merge_labels(
 
 def _names(name: str, rows: pd.DataFrame, chosen: Mapping[str, str]) -> list[str]:
     text = [column for column in rows if rows[column].str.contains(r"\pL").any()]
-    if len(text) == 1:  # a list of names, perhaps with counts
+    if len(text) == 1 and rows.shape[1] <= 2 and not chosen:  # a list of names, perhaps with counts
         return rows[text[0]].dropna().unique().tolist()
     records = read_records(name, rows, find_layout(rows, name, ["labels"], chosen), {})
     if "label" not in records.values:
@@ -134,14 +134,15 @@ class _Spellings:
 
     def add(self, name: str) -> None:
         self.exact.setdefault(plain_name(name), name)
+        self.exact.setdefault(unspaced(name), name)
         if words := stems(name):
             for key in spelling_keys(words):
                 self.by_key.setdefault(key, name)
             self.by_initials[tuple(word[:2] for word in words)].append((words, name))
 
     def find(self, name: str) -> str | None:
-        if plain_name(name) in self.exact:
-            return self.exact[plain_name(name)]
+        if known := self.exact.get(plain_name(name)) or self.exact.get(unspaced(name)):
+            return known
         words = stems(name)
         for key in sorted(spelling_keys(words) & self.by_key.keys()):
             return self.by_key[key]

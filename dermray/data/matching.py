@@ -1,5 +1,6 @@
 """Which images each row of a table is about."""
 
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -31,8 +32,9 @@ def match_names(
         if match.is_open:
             match.join_paths(spell)
     if match.is_open and not match.names.str.match(r"0\d").any():
-        # A spreadsheet has turned the id 007 into 7.
-        numbers = match.waiting[match.waiting.str.isdigit()]
+        # A spreadsheet has turned the id 007 into 7, or 7.0.
+        numbers = match.waiting.str.removesuffix(".0")
+        numbers = numbers[numbers.str.isdigit()]
         match.join(numbers, images["image_id"].str.replace(r"^0+(\d+)$", r"\1", regex=True))
     return match.pairs()
 
@@ -83,6 +85,7 @@ class _Match:
         self.found = [(np.empty(0, int), np.empty(0, int))]
         # A loose match may not take an image that another row names exactly.
         self.exclusive = False
+        self.by_source = False
 
     @property
     def waiting(self) -> pd.Series:
@@ -94,6 +97,9 @@ class _Match:
 
     def pairs(self) -> Pairs:
         rows, images = (np.concatenate(side) for side in zip(*self.found, strict=True))
+        if self.by_source:  # then a row whose file is missing may not take another source's
+            own = self.images["source"].iloc[images].to_numpy() == self._sources_of(rows)
+            rows, images = rows[own], images[own]
         order = np.argsort(rows, kind="stable")
         return rows[order], images[order]
 
@@ -109,17 +115,17 @@ class _Match:
         nested = names[depths > 1]
         if spell is _as_written or nested.empty:
             return
+        is_nested = self.names.index[_depths(self.names) > 1]
         for known in (full, paths, _tails(paths, 1)):
             known_depths = _depths(known)
             for depth in sorted(known_depths.unique(), reverse=True):
-                keys = known.where(known_depths == depth)
-                self.join(_tails(nested, depth), keys, shortened=True)
-            if self.row_done[nested.index].any():
+                self.join(_tails(nested, depth), known.where(known_depths == depth), shortened=True)
+            if self.row_done[is_nested].any():
                 break  # the table's folders are real, so a row in another folder is another image
 
     def join(self, keys: pd.Series, image_keys: pd.Series, shortened: bool = False) -> None:
         keys = keys[~self.row_done[keys.index]]
-        if keys.empty:
+        if keys.empty or (self.exclusive and self.image_done.all()):
             return
         both = pd.concat([image_keys, keys]).factorize()[0]
         image_codes, codes = both[: len(self.images)], both[len(self.images) :]
@@ -162,12 +168,9 @@ class _Match:
         one_photo = one_photo.groupby(files["code"]).transform("all")
         asking = pd.DataFrame({"row": rows, "code": codes, "source": self._sources_of(rows)})
         at_home = files[alone & ~one_photo].dropna(subset="source")
-        pairs = pd.concat(
-            [
-                asking.merge(files[one_photo], on="code"),
-                asking.astype({"source": "str"}).merge(at_home, on=["code", "source"]),
-            ]
-        )
+        at_home = asking.astype({"source": "str"}).merge(at_home, on=["code", "source"])
+        self.by_source |= not at_home.empty
+        pairs = pd.concat([asking.merge(files[one_photo], on="code"), at_home])
         unsettled = asking[~asking["row"].isin(pairs["row"])]
         if len(unsettled):
             row, code = unsettled["row"].iloc[0], unsettled["code"].iloc[0]
@@ -187,6 +190,9 @@ class _Match:
             return self.sources.iloc[rows].to_numpy()
         path = f" {' '.join(words(self.table))} "
         homes = [
-            s for s in self.images["source"].dropna().unique() if f" {' '.join(words(s))} " in path
+            source
+            for source in self.images["source"].dropna().unique()
+            # A source has its parents in its name only where they tell it from another.
+            if f" {' '.join(words(re.split('[/.]', source)[0]))} " in path
         ]
         return homes[0] if len(homes) == 1 else None

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from dermray.data.vocabulary import Hierarchy, is_unknown, name_key, words
+from dermray.data.vocabulary import Hierarchy, folded, is_unknown, name_key, words
 from dermray.errors import UserError, suggestion
 
 MAX_AGE = 120
@@ -46,7 +46,7 @@ class Patient:
 
 def _text(value: object) -> str:
     """The value in lower case, or "" where it is missing (None, NaN and NA print as such)."""
-    text = str(value).strip().casefold()
+    text = folded(str(value)).strip()
     return "" if is_unknown(text) or text == "none" else text
 
 

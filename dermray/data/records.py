@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,7 @@ class Records:
 def read_records(
     name: str, rows: pd.DataFrame, layout: Layout, label_map: Mapping[str, str]
 ) -> Records:
+    @cache
     def renamed(label: str) -> str:
         return label_map.get(plain_name(label), label)
 

@@ -56,6 +56,11 @@ def _stem(word: str) -> str:
     return _INFLECTION.sub("", word) if inflected else word
 
 
+def unspaced(name: str) -> str:
+    """`dermato-fibroma` is `dermatofibroma`."""
+    return re.sub(r"(?<=[^\W\d])[\s_-]+(?=[^\W\d])", "", name.casefold())
+
+
 def spelling_keys(name: Stems) -> set[str]:
     """Names that share a key differ at most in their spacing or in the order of their words."""
     if any(len(stem) < 3 or stem.isdigit() for stem in name):  # type 1, grade 2 is not 2, 1

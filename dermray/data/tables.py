@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
-import charset_normalizer
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,7 +15,7 @@ from dermray.data.vocabulary import load, name_key
 from dermray.errors import UserError
 from dermray.storage import Location
 
-_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+_WORKBOOKS = (".xlsx", ".xlsm", ".xls")
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", *_WORKBOOKS)
 
 _HEADER_WITHIN_ROWS = 50
@@ -62,8 +61,8 @@ def _read_file(file: Location) -> pd.DataFrame:
         table = _read_workbook(data, file)
     else:
         table = _read_delimited(data, file)
-    if table.empty:
-        raise UserError(f"{file} has no rows under a row of column names.")
+    if table.columns.empty:
+        raise UserError(f"The table {file} is empty.")
     return table
 
 
@@ -91,12 +90,10 @@ def _read_workbook(data: bytes, file: Location) -> pd.DataFrame:
     try:
         book = CalamineWorkbook.from_filelike(io.BytesIO(data))
         shown = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
-        sheets = {n: book.get_sheet_by_name(n).to_python(skip_empty_area=False) for n in shown}
+        sheets = {name: book.get_sheet_by_name(name, load_merged_cells=True) for name in shown}
     except CalamineError as error:
         raise UserError(f"{file} is no readable workbook ({error}). Save it as xlsx.") from error
-    grids = {
-        n: [[_cell_text(c) for c in row] for row in rows] for n, rows in sheets.items() if rows
-    }
+    grids = {name: grid for name, sheet in sheets.items() if (grid := _grid(sheet))}
     if not grids:
         return pd.DataFrame()
     # A sheet of notes beside the data is no doubt; two sheets of data are.
@@ -113,16 +110,29 @@ def _read_workbook(data: bytes, file: Location) -> pd.DataFrame:
     return _named(grid[header], columns, header + 2, file)
 
 
+def _grid(sheet: Any) -> list[list[str]]:
+    grid = [list(map(_cell_text, row)) for row in sheet.to_python(skip_empty_area=False)]
+    # A patient's id, merged down over their photos' rows, holds for each of them.
+    for (top, column), (bottom, _) in sheet.merged_cell_ranges:
+        for row in grid[top + 1 : bottom + 1]:
+            row[column : column + 1] = grid[top][column : column + 1]
+    return grid
+
+
 def _cell_text(cell: Any) -> str:
     """A workbook stores the id 12 as 12.0."""
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
 
 
 def _read_delimited(data: bytes, file: Location) -> pd.DataFrame:
-    decoded = charset_normalizer.from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-    if decoded is None:
-        raise UserError(f"{file} is not text in a known encoding. Save it as CSV UTF-8.")
-    text = str(decoded)
+    from ftfy import guess_bytes
+
+    try:
+        text = guess_bytes(data)[0]
+    except UnicodeError as error:
+        raise UserError(f"{file} is damaged text ({error}). Save it as CSV UTF-8.") from error
+    if "\0" in text[:1000]:
+        raise UserError(f"{file} is no CSV, TSV, xlsx or Parquet table. Save it as CSV UTF-8.")
     try:
         delimiter, rows = max(((d, _first_rows(text, d)) for d in ",;\t|"), key=_evenness)
         if not any(map(_filled, rows)):

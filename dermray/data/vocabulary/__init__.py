@@ -15,9 +15,14 @@ _UNKNOWN = frozenset(
 )
 
 
+def folded(text: str) -> str:
+    """Without case, and with one form of each character, such as 4 for its full-width twin."""
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
 def words(text: str) -> list[str]:
     """The words of a name, without case or punctuation."""
-    return re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", text).casefold())
+    return re.findall(r"[^\W_]+", folded(text))
 
 
 def name_key(text: str) -> str:
