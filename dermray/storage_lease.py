@@ -78,6 +78,7 @@ class S3Lease:
         self._folder = folder
         self._lock, self._manifest = str(folder / LOCK), str(folder / MANIFEST)
         self._holder = os.urandom(8).hex().encode()
+        self._manifest_version: str | None = None
         self._renewing = threading.Lock()
         self._released = threading.Event()
 

@@ -42,7 +42,7 @@ def _check(location: Location, new_digest: str | None) -> None:
     if (entry := location.entry()) is None or entry.size == 0:
         return
     with location.open() as file:
-        digest = file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        digest = file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
     if digest not in (new_digest, _recorded_digest(location)):
         raise UserError(
             f"{location} exists, and dermray did not write it or it has been edited since. "

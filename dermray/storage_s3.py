@@ -35,6 +35,10 @@ class ChangedError(StorageError):
     """The object is not the version that the request was made for."""
 
 
+class DeniedError(StorageError):
+    """These credentials may not do that."""
+
+
 class Snapshot(NamedTuple):
     """A small object, with all that a conditional write over it needs."""
 
@@ -44,11 +48,16 @@ class Snapshot(NamedTuple):
 
 
 def size_and_version(url: str) -> tuple[int, str]:
-    with _faults("read", url):
-        if not _address(url)["Key"]:
-            raise FileNotFoundError(errno.ENOENT, "Not a file", url)
-        reply = client().head_object(**_address(url))
-    return reply["ContentLength"], _version(reply)
+    try:
+        if _address(url)["Key"]:
+            with _faults("read", url):
+                reply = client().head_object(**_address(url))
+            return reply["ContentLength"], _version(reply)
+    except DeniedError:
+        # A policy that allows "photos/*" denies "photos". Listing also names wrong keys better.
+        if not is_folder(url):
+            raise
+    raise FileNotFoundError(errno.ENOENT, "Not a file", url)
 
 
 def is_folder(url: str) -> bool:
@@ -216,7 +225,8 @@ def _faults(action: str, url: str) -> Iterator[None]:
         # The reply to a HEAD request has a status and no code.
         code = {"403": "AccessDenied", "404": "NoSuchBucket"}.get(code, code)
         cause = _CAUSES.get(code) or f"S3 answered {code} ({reply.get('Message')})"
-        raise StorageError(f"Cannot {action} {url}: {cause}.") from error
+        kind = DeniedError if code == "AccessDenied" else StorageError
+        raise kind(f"Cannot {action} {url}: {cause}.") from error
     except NoCredentialsError as error:
         raise StorageError(f"Cannot {action} {url}: no credentials. {_CHECK_KEYS}.") from error
     except (BotoCoreError, Boto3Error) as error:

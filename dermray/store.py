@@ -17,6 +17,7 @@ from pydantic import BaseModel, ValidationError
 from dermray.errors import StorageError, UserError
 from dermray.storage import Location
 from dermray.storage_lease import LOCK, MANIFEST, NO_MANIFEST, DiskLease, S3Lease
+from dermray.storage_s3 import DeniedError
 
 _TOKEN = "dr[0-9a-f]{22}"
 # Parts lie at the top or in folders that start with "_". A user's "backup/" is neither.
@@ -124,8 +125,9 @@ class Writer(Generic[M]):
         self._delete(before - self._needed)
 
     def _refuse_foreign_folder(self) -> None:
-        if self.folder.entry():
-            raise UserError(f"{self.folder} is a file. Name a new or empty folder to write to.")
+        with suppress(DeniedError):  # a policy may allow only what lies below the name
+            if self.folder.entry():
+                raise UserError(f"{self.folder} is a file. Name a new or empty folder to write to.")
         if read_manifest(self.folder, self._kind):
             return
         paths = (entry.path for entry in self.folder.walk())

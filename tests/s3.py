@@ -15,7 +15,6 @@ from pathlib import Path
 
 import pytest
 
-from dermray.errors import StorageError
 from dermray.storage import Location
 from dermray.storage_s3 import client
 
@@ -102,22 +101,17 @@ def _wait_for(server, port, log):
 
 
 def _wait_until_writable(probe):
-    """The S3 port opens before the volume server has joined."""
-    for attempts_left in reversed(range(5)):
-        try:
-            probe.write_bytes(b"ready")
-            return probe.delete()
-        except StorageError:
-            if not attempts_left:
-                raise
-    return None
+    """A new master holds writes back for 15 s, from its second on, for volume servers to join."""
+    for data in (b"first", b"second"):
+        probe.write_bytes(data)
+    probe.delete()
 
 
 class Relay(ThreadingHTTPServer):
     """Passes requests on to S3. Append to `faults` what should befall the next ones:
 
-    "busy" answers 503, "cut" breaks off the reply's body, and "lost" drops the whole reply
-    after S3 has acted. `delay` is added to each request, and `requests` records them.
+    "busy" answers 503 and "denied" 403, "cut" breaks off the reply's body, and "lost" drops the
+    reply after S3 has acted. `delay` is added to each request, and `requests` lists them.
     """
 
     request_queue_size = 256
@@ -143,8 +137,8 @@ class _RelayHandler(BaseHTTPRequestHandler):
         self.server.requests.append((self.command, self.path))
         fault = self.server.faults.pop(0) if self.server.faults else None
         time.sleep(self.server.delay)
-        if fault == "busy":
-            return self.send_error(503)
+        if fault in ("busy", "denied"):
+            return self.send_error(503 if fault == "busy" else 403)
         upstream = http.client.HTTPConnection(self.server.upstream)
         upstream.request(self.command, self.path, body, dict(self.headers))
         reply = upstream.getresponse()

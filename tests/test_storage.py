@@ -174,6 +174,10 @@ class TestS3:
             with pytest.raises(StorageError, match=rf"^Cannot \w+ s3://.*{cause}.*\.$"):
                 action()
 
+    def test_a_folder_is_found_though_its_bare_name_is_denied(self, file, relay):
+        relay.faults.append("denied")
+        assert file.parent.exists()
+
     def test_a_missing_bucket_is_named(self, s3):
         file = Location.of("s3://no-such-bucket/a.jpg")
         for action in (file.read_bytes, file.exists, file.arrow, lambda: list(file.walk())):

@@ -15,7 +15,7 @@ from dermray.data.limits import MAX_PIXELS, check_bytes, check_pixels
 from dermray.errors import ImageError
 
 # Pillow's own limit is lower than ours, and a phone's 200-megapixel photo would trip it.
-Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 # Named, so that no file reaches Pillow's rarer readers, one of which runs Ghostscript.
@@ -73,7 +73,7 @@ def decode(data: bytes, short_side: int | None = None) -> Photo:
     with _image_faults():
         if data[128:132] == b"DICM":
             return _decode_dicom(data, short_side)
-        return _load(_open(data), short_side)
+        return _load(_open(data), data, short_side)
 
 
 def from_image(image: Image.Image, short_side: int | None = None) -> Photo:
@@ -93,7 +93,7 @@ def _open(data: bytes) -> Image.Image:
     return Image.open(io.BytesIO(data), formats=_FORMATS)
 
 
-def _load(image: Image.Image, short_side: int | None) -> Photo:
+def _load(image: Image.Image, data: bytes, short_side: int | None) -> Photo:
     size = image.size
     check_pixels(*size)
     is_drafted = bool(short_side and image.draft(None, (short_side, short_side)))
@@ -101,8 +101,24 @@ def _load(image: Image.Image, short_side: int | None) -> Photo:
     width, height = size if image.info.get("progressive") else image.size
     with _budget.holding(width * height):
         image.load()
+        if image.format == "JPEG" and _ends_early(image, data, short_side):
+            raise ImageError("the image is damaged or truncated (its last rows are missing)")
         photo = _develop(image, size if is_drafted else image.size, short_side)
     return _bare(photo.image, photo.size)
+
+
+def _ends_early(jpeg: Image.Image, data: bytes, short_side: int | None) -> bool:
+    """If a cut JPEG still has its end marker, libjpeg fills in mid-grey and raises nothing.
+
+    Grey may be real. But only a decoder that wanted more data takes notice of being given some.
+    """
+    if jpeg.getpixel((-1, -1)) not in (128, (128, 128, 128)):
+        return False
+    body, end, _ = data.rpartition(b"\xff\xd9")
+    padded = _open(body + bytes(range(255)) + end)
+    if short_side:
+        padded.draft(None, (short_side, short_side))
+    return padded.tobytes() != jpeg.tobytes()
 
 
 def _decode_dicom(data: bytes, short_side: int | None) -> Photo:
@@ -114,7 +130,7 @@ def _decode_dicom(data: bytes, short_side: int | None) -> Photo:
         image = _open(jpeg)
         image.info = {"progressive": image.info.get("progressive"), "icc_profile": dicom.profile}
         image.getexif().clear()
-        return _load(image, short_side)
+        return _load(image, jpeg, short_side)
     with _budget.holding(dicom.size[0] * dicom.size[1]):
         photo = _develop(dicom.picture(), dicom.size, short_side)
     return _bare(photo.image, photo.size)
@@ -156,9 +172,10 @@ def _opaque_8_bit(image: Image.Image) -> Image.Image:
     """RGB, L or CMYK, with whatever was transparent shown on white."""
     if image.mode.startswith(("I", "F")):
         values = np.nan_to_num(np.asarray(image, np.float32))
-        # Only 16-bit pictures say where white is. For others, take the first usual range that fits.
+        # Only 12- and 16-bit files say where white is. Others get the first range that fits.
         top = float(values.max())
-        ranges = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535, top)
+        bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (16,))[0]
+        ranges = (2**bits - 1,) if image.mode.startswith("I;16") else (1, 255, 65535, top)
         values *= 255 / next(white for white in ranges if top <= white)
         return Image.fromarray(values.clip(0, 255, out=values).round(out=values).astype(np.uint8))
     if image.has_transparency_data:

@@ -135,6 +135,13 @@ def test_grey_of_any_depth_keeps_its_brightness(value, dtype, format, seen):
     assert_shows(decode(saved(np.full((64, 96), value, dtype), format), 16), seen, tolerance=0)
 
 
+def test_a_12_bit_tiff_keeps_its_brightness():
+    packed = np.frombuffer(bytes.fromhex("666666") * 64 * 64, "<u2").reshape(64, 96)
+    bits_per_sample = struct.Struct("<HHIH").pack
+    data = saved(packed, "TIFF").replace(*(bits_per_sample(258, 3, 1, n) for n in (16, 12)))
+    assert_shows(decode(data), 102, tolerance=0)  # 0x666 of 0xfff
+
+
 def test_16_bit_colour_keeps_its_colours():
     def chunk(kind, body):
         return struct.pack(">I", len(body)) + kind + body + zlib.crc32(kind + body).to_bytes(4)
@@ -192,6 +199,17 @@ def test_a_truncated_file_is_an_error(format):
         decode(data[: len(data) * 2 // 3], 16)
 
 
+@pytest.mark.parametrize("short_side", [None, 16])
+def test_a_cut_jpeg_that_kept_its_end_marker_is_an_error_but_real_grey_is_not(short_side):
+    picture = np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8)
+    picture[32:] = 128
+    data = saved(picture, "JPEG")
+    assert decode(data, short_side).image.getpixel((-1, -1)) == (128, 128, 128)
+    with pytest.raises(ImageError, match="last rows are missing"):
+        decode(data[: len(data) // 2] + b"\xff\xd9", short_side)
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
@@ -214,6 +232,7 @@ def test_a_file_past_200_mb_is_refused():
         decode(bytes(200_000_001))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)
 @given(st.sampled_from(FORMATS[:-1]), st.integers(0, 400), st.integers(0, 255))
