@@ -25,6 +25,8 @@ if not (Path(__file__).parent / "training").exists():
 
 # Imported on first use: `import dermray` must not cost torch, Ray or FAISS.
 _PUBLIC = {
+    "train": "training.train",
+    "ensemble": "training.ensemble",
     "Explanation": "model.heatmaps",
     "explain": "model.explain",
     "Prediction": "model.predictor",
@@ -53,6 +55,8 @@ if TYPE_CHECKING:
     from dermray.model.predictor import load as load
     from dermray.pipelines.score import ScoreSummary as ScoreSummary
     from dermray.pipelines.score import score as score
+    from dermray.training.ensemble import ensemble as ensemble
+    from dermray.training.train import train as train
 
 
 def __getattr__(name: str) -> Any:

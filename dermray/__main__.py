@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import dermray
-from dermray.cli import explain, score
+from dermray.cli import download, explain, labels, score, train
 from dermray.console import console
 from dermray.errors import UserError
 
@@ -18,8 +18,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # its tracebacks can show patients' fields
     rich_markup_mode="markdown",
 )
+app.command()(download.download)
+app.command()(train.train)
+app.command()(train.ensemble)
 app.command()(score.score)
 app.command()(explain.explain)
+
+labels_app = typer.Typer(no_args_is_help=True, help="Reconcile the label names of several sources.")
+labels_app.command()(labels.merge)
+app.add_typer(labels_app, name="labels")
 
 
 def _show_version(asked: bool) -> None:

@@ -76,7 +76,7 @@ def _start_embedded(stack: ExitStack) -> None:
     # Single-machine mode binds Ray to loopback. This process read the variable on import.
     stack.enter_context(patch.dict(os.environ, {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}))
     stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-    # Even when it is turned off, the dashboard's process starts and probes cloud metadata addresses.
+    # Even when turned off, the dashboard's process starts and probes cloud metadata addresses.
     with patch.object(node.Node, "start_api_server"):
         ray.init(
             address="local",

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 # No markup: file names and labels are users' text, and may hold brackets.
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
-_SECONDS_BETWEEN_LOG_LINES = 20
+_SECONDS_BETWEEN_LOG_LINES = 30
 
 
 def say(message: str) -> None:
@@ -29,10 +29,12 @@ def duration(seconds: float) -> str:
 
 
 @contextmanager
-def progress(title: str, total: float, unit: str = "images") -> Iterator[Callable[[float], None]]:
+def progress(
+    title: str, total: float, unit: str | None = "images"
+) -> Iterator[Callable[[float], None]]:
     """Show rate and time left, as a bar on a terminal and as occasional lines in a log.
 
-    Yields a function to call with each amount of work done.
+    Yields a function to call with each amount of work done. Without a unit, only the share is told.
     """
     bar = Progress(
         TextColumn("{task.description}", markup=False),
@@ -53,7 +55,9 @@ def progress(title: str, total: float, unit: str = "images") -> Iterator[Callabl
         nonlocal last_line
         bar.advance(task, amount)
         status = f"{state.completed:,.0f} of {total:,.0f} {unit}"
-        if state.speed:
+        if unit is None:
+            status = f"{state.percentage:.0f}%" if bar.disable else ""
+        elif state.speed:
             status += f", {state.speed:,.1f} a second"
         bar.update(task, status=status)
         if bar.disable and time.monotonic() - last_line > _SECONDS_BETWEEN_LOG_LINES:

@@ -92,5 +92,5 @@ def score_on_ray(
         yield from scored.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
     except ray.exceptions.RayActorError as error:
         raise UserError(
-            f"A worker kept dying. Finished rows are saved; run the command again. Ray says: {error}"
+            f"A worker kept dying. Finished rows are saved; run the command again. {error}"
         ) from None

@@ -46,7 +46,5 @@ def score(
         precision=precision,
     )
     if summary.errors > max_errors * summary.images:
-        say(
-            f"{summary.errors:,} of {summary.images:,} images failed: over --max-errors {max_errors}."
-        )
+        say(f"{summary.errors:,} of {summary.images:,} images failed: over --max-errors.")
         raise typer.Exit(_TOO_MANY_ERRORS)

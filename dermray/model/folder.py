@@ -8,17 +8,12 @@ from pathlib import Path
 
 from dermray.errors import UserError
 from dermray.model.spec import ModelSpec
-from dermray.storage import Location
+from dermray.storage import Location, cache_folder
 from dermray.store import parse_versioned
 
 SPEC_FILE = "model.json"
 CARD_FILE = "README.md"
 STARTER = Path(__file__).with_name("starter")
-
-
-def cache_folder() -> Path:
-    """Where converted networks are kept. All of it can be deleted at any time."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dermray"
 
 
 def sha256(data: bytes) -> str:
@@ -88,7 +83,7 @@ def model_name(source: ModelSource) -> str:
 
 def _timm_model(name: str) -> Model:
     """A hub backbone as an embedding-only model, kept as a folder so that torch loads only once."""
-    folder = Location.of(cache_folder() / "timm" / sha256(name.encode())[:16])
+    folder = cache_folder() / "timm" / sha256(name.encode())[:16]
     if not (folder / SPEC_FILE).exists():
         from dermray.model.weights import embedding_model
 

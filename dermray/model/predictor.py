@@ -73,7 +73,7 @@ def parse_views(views: int | str) -> Views:
 def load(
     model: ModelSource, *, runtime: RuntimeName = "auto", precision: Precision = "auto"
 ) -> "Predictor":
-    """Open a model folder, `starter` or `timm:NAME` on the fastest runtime that this machine has."""
+    """Open a model folder, `starter` or `timm:NAME` on the fastest runtime of this machine."""
     opened = open_model(model)
     backend = choose_backend(opened, runtime, precision)
     say(f"Running {backend}.")

@@ -71,7 +71,7 @@ def usable_cores() -> int:
 
 
 def local_device() -> str:
-    """`cuda`, `mps` or `cpu`. torch is slow to import, so it is asked only if there may be a GPU."""
+    """`cuda`, `mps` or `cpu`. torch is slow to import, so is asked only if there may be a GPU."""
     if not (shutil.which("nvidia-smi") or platform.system() == "Darwin"):
         return "cpu"
     import torch

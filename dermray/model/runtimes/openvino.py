@@ -10,10 +10,10 @@ import numpy as np
 import openvino as ov
 
 from dermray.console import say
-from dermray.model.folder import Model, cache_folder
+from dermray.model.folder import Model
 from dermray.model.runtimes import Features
 from dermray.model.spec import BackboneSpec, fingerprint
-from dermray.storage import Location
+from dermray.storage import Location, cache_folder
 
 _GRAPH_REVISION = 1  # raise it when `convert` changes, so that cached graphs are made again
 _ELEMENT_TYPES = {"fp32": "f32", "bf16": "bf16"}
@@ -95,5 +95,5 @@ def convert(model: Model, backbone: BackboneSpec) -> Path:
 
 
 def _graph_paths(backbone: BackboneSpec) -> tuple[Path, Path]:
-    stem = cache_folder() / "openvino" / fingerprint(backbone, ov.__version__, _GRAPH_REVISION)
+    stem = cache_folder().path / "openvino" / fingerprint(backbone, ov.__version__, _GRAPH_REVISION)
     return stem.with_suffix(".xml"), stem.with_suffix(".bin")

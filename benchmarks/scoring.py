@@ -1,0 +1,131 @@
+"""`dermray score` beside the stock and the tuned peer, taking turns within one run.
+
+    python -m benchmarks.scoring PHOTOS [--model M] [--views N] [--images N] [--engine E]
+
+The steady rate runs from the first finished work to the last, so it leaves start-up out.
+"""
+
+import argparse
+import itertools
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from threading import Thread
+from typing import NamedTuple
+
+import psutil
+
+from benchmarks.models import timing_model
+
+# The real command, with its progress printed in the peers' form.
+_OURS = """
+import contextlib, dermray.console
+@contextlib.contextmanager
+def progress(*_, done=[0]):
+    yield lambda count: print("done", (done.append(count), sum(done))[1], flush=True)
+dermray.console.progress = progress
+from dermray.__main__ import main
+main()
+"""
+
+
+class Timing(NamedTuple):
+    rate: float  # images a second
+    seconds: float  # from start to exit
+    gigabytes: float  # peak of all processes together, shared pages counted once
+
+
+def time_command(command):
+    started, marks, peak = time.monotonic(), [], [0]
+    with tempfile.TemporaryFile("w+") as log:
+        process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True)
+        Thread(target=_watch_memory, args=(process, peak), daemon=True).start()
+        for line in process.stdout:
+            if line.startswith("done "):
+                marks.append((time.monotonic(), int(line.split()[1])))
+        if process.wait():
+            log.seek(0)
+            raise SystemExit(log.read())
+    # Work that finishes together is reported together: count from the end of the first burst.
+    first = [mark for mark in marks if mark[0] - marks[0][0] < 0.02][-1]
+    span = marks[-1][0] - first[0]
+    rate = (marks[-1][1] - first[1]) / span if span else float("nan")
+    return Timing(rate, time.monotonic() - started, peak[0] / 1e9)
+
+
+def _watch_memory(process, peak):
+    while process.is_running():
+        try:
+            family = [process, *process.children(recursive=True)]
+            peak[0] = max(peak[0], sum(member.memory_full_info().pss for member in family))
+        except psutil.Error:
+            pass
+        time.sleep(4)
+
+
+def processor():
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    return next(line.partition(": ")[2] for line in lines if line.startswith("model name"))
+
+
+def _linked(photos, count, folder):
+    folder.mkdir()
+    for index, photo in zip(range(count), itertools.cycle(photos)):
+        (folder / f"{index:06}{photo.suffix}").symlink_to(photo.resolve())
+    return folder
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photos", type=Path, help="a folder of JPEGs, repeated as needed")
+    parser.add_argument("--model", help="by default, EfficientNet-B4 at 380 px")
+    parser.add_argument("--views", default="10")
+    parser.add_argument("--peer-views", help="by default the same, or 10 for auto")
+    parser.add_argument("--images", type=int, default=60)
+    parser.add_argument("--stock-images", type=int, default=10, help="0 leaves that peer out")
+    parser.add_argument("--tuned-images", type=int)
+    parser.add_argument("--engine", default="ray")
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    model = options.model or timing_model()
+    peer_views = options.peer_views or options.views.replace("auto", "10")
+    counts = {
+        "dermray": options.images,
+        "tuned": options.tuned_images,
+        "stock": options.stock_images,
+    }
+    counts = {name: count or options.images for name, count in counts.items() if count != 0}
+
+    print(f"{processor()}; {model}; views {options.views}, peers {peer_views}")
+    timings = {name: [] for name in counts}
+    with tempfile.TemporaryDirectory() as scratch:
+        photos = sorted(options.photos.glob("*.jpg"))
+        folders = {name: _linked(photos, n, Path(scratch, name)) for name, n in counts.items()}
+        for repeat, name in itertools.product(range(options.repeats), counts):
+            out = Path(scratch, f"{name}-{repeat}")
+            command = ["-m", "benchmarks.peers", name, model, folders[name], peer_views, out]
+            if name == "dermray":
+                command = ["-c", _OURS, "score", folders[name], "--model", model, "--out", out]
+                command += ["--views", options.views, "--engine", options.engine]
+            timings[name].append(timing := time_command([sys.executable, *command]))
+            print(
+                f"{name:8} {timing.rate:7.2f} images/s steady; {counts[name]} images in "
+                f"{timing.seconds:.1f} s; {timing.gigabytes:.2f} GB",
+                flush=True,
+            )
+    for peer in list(counts)[1:]:
+        pairs = list(zip(timings["dermray"], timings[peer], strict=True))
+        _print_ratio(f"rate against {peer}", [ours.rate / theirs.rate for ours, theirs in pairs])
+        if counts[peer] == counts["dermray"]:
+            _print_ratio(f"time against {peer}", [a.seconds / b.seconds for a, b in pairs])
+
+
+def _print_ratio(name, ratios):
+    print(f"{name}: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,117 @@
+"""The model card and the training curves."""
+
+import io
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+import dermray
+from dermray import metrics
+from dermray.data.diagnoses import display_name
+from dermray.model.membership import SPLITS
+from dermray.model.spec import ModelSpec
+from dermray.training.examples import UNLABELLED, Examples
+from dermray.training.job import Epoch
+from dermray.training.recipe import Recipe
+
+CURVES_FILE = "curves.png"
+NOTICE = "For research and data curation. This is not a medical device."
+
+
+def held_out_figures(scored: pa.Table, rows: np.ndarray, examples: Examples) -> dict[str, float]:
+    """Figures from the RESULTS rows of these examples, less any that a parent model had seen."""
+    usable = (np.array(scored["split"]) == "test") & (np.array(scored["status"]) == "ok")
+
+    def outputs(prefix: str, names: Sequence[str], chosen: np.ndarray) -> np.ndarray:
+        return np.column_stack([np.array(scored[prefix + name])[chosen] for name in names])
+
+    figures = {}
+    if (labelled := usable & (examples.labels[rows] != UNLABELLED)).any():
+        labels = examples.labels[rows][labelled]
+        probabilities = outputs("prob_", examples.classes, labelled)
+        figures["BMCA"] = metrics.bmca(labels, probabilities)
+        figures["mean AUC"] = metrics.mean_auc(labels, probabilities)
+        figures["top-1"] = metrics.top_k(labels, probabilities, 1)
+        figures["calibration error"] = metrics.calibration_error(labels, probabilities)
+    if (tagged := usable & examples.tagged[rows]).any():
+        truth = examples.tag_truth[rows][tagged]
+        switched_on = scored["tags"].filter(pa.array(tagged)).to_pylist()
+        predicted = np.array([[tag in names for tag in examples.tags] for names in switched_on])
+        blind = np.broadcast_to(examples.tag_frequencies(), truth.shape)
+        figures["tag MAP"] = metrics.mean_average_precision(
+            truth, outputs("tag_", examples.tags, tagged)
+        )
+        figures["tag MAP by frequency alone"] = metrics.mean_average_precision(truth, blind)
+        figures["tag macro F"] = metrics.macro_f(truth, predicted)
+    return figures
+
+
+def figures_line(figures: dict[str, float]) -> str:
+    return ", ".join(f"{name} {value:.3f}" for name, value in figures.items())
+
+
+def model_card(
+    spec: ModelSpec,
+    recipe: Recipe,
+    examples: Examples,
+    history: Sequence[Epoch],
+    figures: dict[str, float],
+) -> str:
+    best = min(reversed(history), key=lambda epoch: epoch.validation_loss)
+    inputs = ", ".join(["the photo", *spec.members[0].metadata.fields])
+    counts = [examples.class_counts(examples.rows(split)) for split in SPLITS]
+    tag_counts = [examples.tag_truth[examples.rows(split)].sum(axis=0) for split in SPLITS]
+    data = [
+        *zip([f"{display_name(name)} ({name})" for name in spec.classes], *counts, strict=True),
+        *zip([f"tag: {name}" for name in spec.tags], *tag_counts, strict=True),
+        ("all images", *(len(examples.rows(split)) for split in SPLITS)),
+    ]
+    sections = [
+        f"# dermray model {spec.fingerprint}",
+        NOTICE,
+        f"`{recipe.backbone}` at {recipe.image_size} pixels, trained by dermray "
+        f"{dermray.__version__}{' on ' + spec.photos if spec.photos else ''}. It takes {inputs}. "
+        f"Epoch {best.number} of {len(history)} was kept, from {history[-1].minutes:.1f} minutes "
+        "of training. `recipe.json` has every setting.",
+        recipe.notes,
+        "## Data",
+        "No patient, lesion or file is in more than one split.",
+        _table(["", *SPLITS], data),
+        "## Figures",
+        "On the test split, which chose nothing, with default settings. They hold only for photos "
+        "like these; `dermray evaluate` adds intervals and subgroups."
+        if figures
+        else "There was no test split.",
+        _table(["figure", "value"], [(name, f"{value:.3f}") for name, value in figures.items()]),
+        f"![Training curves]({CURVES_FILE})",
+    ]
+    return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def curves(history: Sequence[Epoch]) -> bytes:
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    losses, scores = figure.subplots(1, 2)
+    numbers = [epoch.number for epoch in history]
+    losses.plot(numbers, [epoch.training_loss for epoch in history], ".-", label="training")
+    losses.plot(numbers, [epoch.validation_loss for epoch in history], ".-", label="validation")
+    for name in history[0].figures:
+        scores.plot(numbers, [epoch.figures[name] for epoch in history], ".-", label=name)
+    for axes, title in [(losses, "Loss"), (scores, "Validation, one view")]:
+        axes.set(title=title, xlabel="epoch")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False)
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=90)
+    return buffer.getvalue()
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    def line(cells: Sequence[object]) -> str:
+        texts = (str(cell).replace("|", r"\|").replace("<", r"\<") for cell in cells)
+        return f"| {' | '.join(texts)} |"
+
+    return "\n".join(map(line, [header, ["---"] * len(header), *rows])) if rows else ""

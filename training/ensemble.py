@@ -1,0 +1,78 @@
+"""Several models as one: the mean of their calibrated answers, and their embeddings joined."""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from dermray.console import say
+from dermray.errors import UserError
+from dermray.model.folder import CARD_FILE, Model, ModelSource, model_name, open_model, sha256
+from dermray.model.membership import Membership
+from dermray.model.spec import ModelSpec, StoppingRule, TagThreshold
+from dermray.storage import Location
+from dermray.training.card import NOTICE
+from dermray.training.run_folder import require_empty
+
+
+def ensemble(models: Sequence[ModelSource], out: str | os.PathLike[str]) -> Model:
+    """Join models that have the same classes and tags into one that every command takes."""
+    if len(models) < 2:
+        raise UserError("An ensemble needs two models or more.")
+    require_empty(folder := Location.of(out))
+    opened = [open_model(model) for model in models]
+    first = opened[0].spec
+    for source, model in zip(models, opened, strict=True):
+        for kind in ("classes", "tags", "views"):
+            if (own := getattr(model.spec, kind)) != getattr(first, kind):
+                shown = "" if kind == "views" else f": {own} against {getattr(first, kind)}"
+                raise UserError(
+                    f"{model_name(source)} has other {kind} than the first model{shown}."
+                )
+    joined = join(opened)
+    joined.save(folder)
+    say(f"Saved an ensemble of {len(joined.spec.members)} networks: {out}")
+    return joined
+
+
+def join(models: Sequence[Model], summary: str = "") -> Model:
+    specs = [model.spec for model in models]
+    files = {name: model.read(name) for model in models for name in model.spec.files()}
+    spec = specs[0].model_copy(
+        update={
+            "members": tuple(member for spec in specs for member in spec.members),
+            "tag_threshold": _mean_threshold(specs),
+            "stopping": _most_careful_rule(specs),
+        }
+    )
+    if seen := [Membership.unpack(m.read(spec.split_file)) for m in models if m.spec.split_sha256]:
+        files[spec.split_file] = Membership.union(seen).pack()
+        spec.split_sha256 = sha256(files[spec.split_file])
+    members = "\n".join(
+        f"- `{m.backbone.name}` at {m.backbone.image_size} pixels, from model {one.fingerprint}"
+        for one in specs
+        for m in one.members
+    )
+    summary = summary or "It has no figures of its own until `dermray evaluate` measures them."
+    card = f"# dermray ensemble {spec.fingerprint}\n\n{NOTICE}\n\n{members}\n\n{summary}\n"
+    return Model(spec, held=files | {CARD_FILE: card.encode()})
+
+
+def _mean_threshold(specs: Sequence[ModelSpec]) -> TagThreshold | None:
+    functions = [spec.tag_threshold for spec in specs for _ in spec.members if spec.tag_threshold]
+    if not functions:
+        return None
+    return TagThreshold(
+        weights=np.mean([function.weights for function in functions], axis=0).tolist(),
+        offsets=np.mean([function.offsets for function in functions], axis=0).tolist(),
+    )
+
+
+def _most_careful_rule(specs: Sequence[ModelSpec]) -> StoppingRule | None:
+    rules = [spec.stopping for spec in specs if spec.stopping]
+    if len(rules) < len(specs):
+        return None
+    return StoppingRule(
+        label_margin=max(rule.label_margin for rule in rules),
+        tag_margin=max(rule.tag_margin for rule in rules),
+    )

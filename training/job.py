@@ -1,0 +1,34 @@
+"""What a training worker is given, and what it tells the driver."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dermray.model.folder import Model
+from dermray.storage import Location
+from dermray.training.examples import Examples
+from dermray.training.photos import PhotoCache
+from dermray.training.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    examples: Examples
+    cache: PhotoCache
+    parent: Model | None  # the model named by `init`
+    checkpoint: Location
+    deadline: float | None  # when the model should be finished, in seconds since the epoch
+
+
+class Epoch(NamedTuple):
+    number: int
+    minutes: float
+    training_loss: float
+    validation_loss: float
+    figures: dict[str, float]  # on the validation split, at one view
+
+
+# The share of the run that is done, a line for the user, or an epoch's figures.
+Event = float | str | Epoch
+Report = Callable[[Event], None]

@@ -1,0 +1,220 @@
+"""The training loop, for one worker or many. It imports no Ray."""
+
+import io
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from dermray.errors import UserError
+from dermray.model.runtimes.torch import arithmetic, cpu_precisions
+from dermray.model.views import View
+from dermray.training.batches import Batch, Batches
+from dermray.training.calibration import finishing_views, validate
+from dermray.training.job import Epoch, Job, Report
+from dermray.training.losses import total_loss
+from dermray.training.metadata import fit_encoding
+from dermray.training.network import Network
+from dermray.training.optimization import follow_schedule, make_optimizer
+from dermray.training.sampling import class_shares, draw_epoch, sampling_weights
+
+CHECKPOINT_SECONDS = 120
+_ALL_PATCHES_FROM = 0.9  # the end of a run sees whole views, as inference will
+_CPU_VIEW_PIXELS = 32 * 224**2  # at once; a larger batch is accumulated in pieces
+_GPU_VIEW_PIXELS = 4 * _CPU_VIEW_PIXELS
+_LEAST_TRAINING_SHARE = 0.5  # of a time budget, however long finishing may take
+_WRITING_SECONDS = 15
+
+
+@dataclass
+class _State:
+    step: int = 0
+    done: float = 0.0  # share of the schedule
+    seconds: float = 0.0
+    best_loss: float = math.inf
+    history: list[tuple] = field(default_factory=list)  # of Epoch, as plain tuples
+
+
+class Loop:
+    def __init__(self, job: Job, device: torch.device, report: Report) -> None:
+        recipe, examples = job.recipe, job.examples
+        self.job, self.device, self._report = job, device, report
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self._workers = dist.get_world_size() if dist.is_initialized() else 1
+        torch.manual_seed(recipe.seed)
+        self.encoding = fit_encoding(examples, recipe)
+        self.network = Network(recipe, examples, self.encoding, job.parent)
+        self.backbone_spec = self.network.backbone.describe(recipe.color_constancy)
+        self.network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if device.type == "cpu":
+            self.network.prefer_plain_attention()
+        self.precision = _training_precision(device)
+        self._optimizer = make_optimizer(self.network, recipe)
+        self._scaler = torch.GradScaler(device.type, enabled=self.precision == "fp16")
+        self._batches = Batches(examples, self.encoding, recipe, job.cache)
+        self._weights = sampling_weights(examples, recipe)
+        self._shares = torch.tensor(class_shares(examples, self._weights), dtype=torch.float32).to(
+            device
+        )
+        self._batch_size = max(recipe.batch_size, 2 * self._workers)
+        self._epoch_steps = math.ceil(len(examples.rows("train")) / self._batch_size)
+        pixels = _CPU_VIEW_PIXELS if device.type == "cpu" else _GPU_VIEW_PIXELS
+        self._piece = max(4, pixels // recipe.image_size**2)
+        self._state = _State()
+        self._best: dict[str, Any] = {}
+
+    @property
+    def history(self) -> list[Epoch]:
+        return [Epoch(*epoch) for epoch in self._state.history]
+
+    def run(self) -> None:
+        """Train to the end of the schedule, and leave the best epoch's weights in the network."""
+        self._resume()
+        state, recipe = self._state, self.job.recipe
+        model: torch.nn.Module = self.network
+        if self._workers > 1:
+            model = DistributedDataParallel(model, find_unused_parameters=True)
+        torch.manual_seed(hash((recipe.seed, self.rank, state.step)))
+        total_steps, allowed = recipe.epochs * self._epoch_steps, self._seconds_allowed()
+        started = time.monotonic() - state.seconds
+        saved, losses = state.seconds, []
+        batches = self._batches.augmented(self._draws(state.step, total_steps))
+        while state.done < 1:
+            # Taken at the middle of the step, so that neither the first nor the last has no rate.
+            follow_schedule(self._optimizer, recipe, min(state.done + 0.5 / total_steps, 1))
+            self.network.train().drop_patches(recipe.patch_drop * (state.done < _ALL_PATCHES_FROM))
+            loss = self._step(model, next(batches))
+            loss, state.seconds = self._mean_over_workers(loss, time.monotonic() - started)
+            if not math.isfinite(loss):
+                raise UserError(
+                    f"The loss became {loss} at step {state.step + 1}. "
+                    f"Try a learning_rate under {recipe.learning_rate:g}, or clip_gradients=1."
+                )
+            losses.append(loss)
+            state.step += 1
+            state.done = min(max(state.step / total_steps, state.seconds / allowed, state.done), 1)
+            self._report(state.done)
+            if state.step % self._epoch_steps == 0 or state.done == 1:
+                self._end_epoch(float(np.mean(losses)))
+                losses = []
+            if state.seconds - saved > CHECKPOINT_SECONDS or (state.done == 1 and saved):
+                self._save()
+                saved = state.seconds
+        self.network.load_state_dict(self._best)
+
+    def infer(self, rows: np.ndarray, views: Sequence[View]) -> tuple[np.ndarray, np.ndarray]:
+        """Logits (rows, views, outputs) and the first view's embeddings, shared among workers."""
+        self.network.eval()
+        outputs = []
+        share = np.array_split(rows, self._workers)[self.rank]
+        for batch in self._batches.plain(share, views, self._piece // 2):
+            with torch.no_grad(), arithmetic(self.device.type, self.precision):
+                pair = self.network(batch.views.to(self.device), batch.metadata.to(self.device))
+            outputs.append([tensor.cpu().numpy() for tensor in pair])
+        if self._workers > 1:
+            gathered: list[Any] = [None] * self._workers
+            dist.all_gather_object(gathered, outputs)
+            outputs = [pair for worker in gathered for pair in worker]
+        logits, embeddings = map(np.concatenate, zip(*outputs, strict=True))
+        return logits.reshape(len(rows), len(views), -1), embeddings[:: len(views)]
+
+    def _draws(self, first_step: int, total_steps: int) -> Iterator[list[tuple[int, int]]]:
+        size, steps = self._batch_size, self._epoch_steps
+        for step in range(first_step, total_steps):
+            epoch, position = divmod(step, steps)
+            if position == 0 or step == first_step:
+                rows = draw_epoch(self._weights, steps * size, self.job.recipe.seed, epoch)
+            places = range(self.rank, size, self._workers)
+            yield [(rows[position * size + place], step * size + place) for place in places]
+
+    def _step(self, model: torch.nn.Module, batch: Batch) -> float:
+        recipe = self.job.recipe
+        # Counted from the largest share of a batch, so that all workers make as many passes.
+        pieces = math.ceil(self._batch_size / self._workers / self._piece)
+        total = torch.zeros((), device=self.device)
+        for rows, views, metadata in zip(
+            np.array_split(batch.rows, pieces),
+            batch.views.to(self.device).tensor_split(pieces),
+            batch.metadata.to(self.device).tensor_split(pieces),
+            strict=True,
+        ):
+            with arithmetic(self.device.type, self.precision):
+                logits, _ = model(views, metadata)
+            loss = total_loss(logits, rows, self.job.examples, self._shares, recipe)
+            loss = loss * self._workers / self._batch_size
+            self._scaler.scale(loss).backward()
+            total += loss.detach()
+        if recipe.clip_gradients:
+            self._scaler.unscale_(self._optimizer)
+            torch.nn.utils.clip_grad_norm_(self.network.parameters(), recipe.clip_gradients)
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        self._optimizer.zero_grad()
+        return total.item()
+
+    def _mean_over_workers(self, *values: float) -> list[float]:
+        """Workers must agree on the time too, or they would stop at different steps."""
+        if self._workers == 1:
+            return list(values)
+        summed = torch.tensor(values, dtype=torch.float64, device=self.device)
+        dist.all_reduce(summed)
+        return (summed / self._workers).tolist()
+
+    def _seconds_allowed(self) -> float:
+        """The time for the schedule: the budget, less what calibrating and testing will take."""
+        if self.job.deadline is None:
+            return math.inf
+        rows = self.job.examples.rows("train")[: self._piece * self._workers]
+        self.infer(rows, [View()])  # the first pass is slow, and would mislead
+        started = time.monotonic()
+        self.infer(rows, [View()])
+        seconds_a_view = (time.monotonic() - started) / len(rows)
+        left = self.job.deadline - time.time()
+        finishing = seconds_a_view * finishing_views(self.job.examples) + _WRITING_SECONDS
+        allowed = max(left - finishing, _LEAST_TRAINING_SHARE * left, 1e-3)
+        return self._mean_over_workers(allowed)[0]
+
+    def _end_epoch(self, training_loss: float) -> None:
+        state, rows = self._state, self.job.examples.rows("validation")
+        logits, _ = self.infer(rows, [View()])
+        if not np.isfinite(logits).all():
+            raise UserError("The network's outputs became nan. Try a lower learning_rate.")
+        loss, figures = validate(logits, rows, self.job.examples, self.job.recipe)
+        if loss <= state.best_loss:
+            state.best_loss = loss
+            self._best = {k: v.to("cpu", copy=True) for k, v in self.network.state_dict().items()}
+        epoch = Epoch(len(state.history) + 1, state.seconds / 60, training_loss, loss, figures)
+        state.history.append(tuple(epoch))
+        self._report(epoch)
+
+    def _stateful(self) -> dict[str, Any]:
+        return {"network": self.network, "optimizer": self._optimizer, "scaler": self._scaler}
+
+    def _save(self) -> None:
+        if self.rank == 0:
+            parts = {name: part.state_dict() for name, part in self._stateful().items()}
+            buffer = io.BytesIO()
+            torch.save(parts | {"state": asdict(self._state), "best": self._best}, buffer)
+            self.job.checkpoint.write_bytes(buffer.getvalue())
+
+    def _resume(self) -> None:
+        if not self.job.checkpoint.exists():
+            return
+        saved = torch.load(io.BytesIO(self.job.checkpoint.read_bytes()), "cpu", weights_only=True)
+        for name, part in self._stateful().items():
+            if saved[name]:  # a scaler that was off has no state
+                part.load_state_dict(saved[name])
+        self._state, self._best = _State(**saved["state"]), saved["best"]
+        self._report(f"Resuming at step {self._state.step:,}, {self._state.done:.0%} of the way.")
+
+
+def _training_precision(device: torch.device) -> str:
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return cpu_precisions()[0] if device.type == "cpu" else "fp32"

@@ -1,0 +1,44 @@
+"""The loss of each image, over whichever of its diagnosis and tags are known."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dermray.training.examples import UNLABELLED, Examples
+from dermray.training.recipe import Recipe
+
+_FOCAL_GAMMA = 1.5
+_SMOOTHING = 0.1
+
+
+def diagnosis_loss(logits: Tensor, labels: Tensor, shares: Tensor, recipe: Recipe) -> Tensor:
+    """`shares` is how often the sampler draws each class, so that classes are weighed only once."""
+    if recipe.balance == "logits":
+        logits = logits + shares.log()
+    smoothing = _SMOOTHING if recipe.loss == "label-smoothing" else 0
+    losses = functional.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
+    if recipe.loss == "focal":
+        losses = losses * (1 - torch.exp(-losses)).clamp(min=1e-12) ** _FOCAL_GAMMA
+    return losses / (len(shares) * shares[labels]) if recipe.balance == "loss" else losses
+
+
+def tag_loss(logits: Tensor, truth: Tensor) -> Tensor:
+    """Sigmoid cross-entropy, summed over tags as in the paper."""
+    losses = functional.binary_cross_entropy_with_logits(logits, truth.float(), reduction="none")
+    return losses.sum(dim=1)
+
+
+def total_loss(
+    logits: Tensor, rows: np.ndarray, examples: Examples, shares: Tensor, recipe: Recipe
+) -> Tensor:
+    """The sum over a batch."""
+    labels, truth, tagged = (
+        torch.from_numpy(array[rows]).to(logits.device)
+        for array in (examples.labels, examples.tag_truth, examples.tagged)
+    )
+    classes, labelled = len(examples.classes), labels != UNLABELLED
+    total = tag_loss(logits[tagged, classes:], truth[tagged]).sum()
+    if classes:
+        total += diagnosis_loss(logits[labelled, :classes], labels[labelled], shares, recipe).sum()
+    return total

@@ -1,0 +1,65 @@
+"""The folder that a run writes to: whose it is, and whether the run may resume there."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from dermray.errors import UserError
+from dermray.model.folder import SPEC_FILE
+from dermray.storage import Location
+from dermray.training.recipe import Recipe
+
+RECIPE_FILE = "recipe.json"
+_DATA_FILE = "data.fingerprint"
+_WORK = "_training"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    location: Location
+
+    @property
+    def checkpoint(self) -> Location:
+        return self.location / _WORK / "checkpoint.pt"
+
+    @property
+    def is_finished(self) -> bool:
+        return (self.location / SPEC_FILE).exists()
+
+    def check_settings(self, recipe: Recipe) -> None:
+        """Refuse a folder that holds anything but a run with these settings."""
+        if not (self.location / _DATA_FILE).exists():
+            require_empty(self.location)
+        elif self._holds_work():
+            stored = Recipe.model_validate_json((self.location / RECIPE_FILE).read_bytes())
+            if changed := [f"{key}={was}" for key, was in stored if was != getattr(recipe, key)]:
+                raise self._refusal(f"other settings ({', '.join(changed)})")
+
+    def claim(self, recipe: Recipe, data_fingerprint: str) -> None:
+        mark = self.location / _DATA_FILE
+        if mark.exists() and self._holds_work() and mark.read_bytes().decode() != data_fingerprint:
+            raise self._refusal("other images, labels or metadata")
+        mark.write_bytes(data_fingerprint.encode())
+        (self.location / RECIPE_FILE).write_bytes(recipe.model_dump_json(indent=1).encode())
+
+    def discard_checkpoints(self) -> None:
+        work = self.location / _WORK
+        for entry in list(work.walk()):
+            (work / entry.path).delete()
+        if work.is_local:
+            for folder in [*sorted(work.path.rglob("*"), reverse=True), work.path]:
+                with suppress(FileNotFoundError):
+                    folder.rmdir()
+
+    def _holds_work(self) -> bool:
+        """A run that failed before its first checkpoint has nothing to protect."""
+        names = (entry.path.rpartition("/")[2] for entry in self.location.walk())
+        return any(name in (SPEC_FILE, self.checkpoint.name) for name in names)
+
+    def _refusal(self, difference: str) -> UserError:
+        state = "a model trained" if self.is_finished else "an unfinished run"
+        return UserError(f"{self.location} holds {state} with {difference}. Choose a new --out.")
+
+
+def require_empty(folder: Location) -> None:
+    if folder.entry() or any(not entry.path.startswith(".") for entry in folder.walk()):
+        raise UserError(f"{folder} is not empty. Name a new or empty folder to write the model to.")

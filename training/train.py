@@ -1,0 +1,197 @@
+"""`train`: from images and tables to a MODEL folder."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import torch
+
+from dermray.cluster import has_cluster, ray_session, resources
+from dermray.console import counted, duration, progress, say
+from dermray.data.cases import Tables
+from dermray.data.sources import open_sources
+from dermray.data.splits import fold_splits, split_cases
+from dermray.errors import UserError
+from dermray.model.backbone import hub_weights, pretrained_config
+from dermray.model.folder import CARD_FILE, Model, open_model
+from dermray.model.membership import SPLITS
+from dermray.model.runtimes import local_device
+from dermray.model.spec import fingerprint
+from dermray.results import ResultsManifest, write_results
+from dermray.storage import Location
+from dermray.training.card import CURVES_FILE, curves, figures_line, held_out_figures, model_card
+from dermray.training.ensemble import join
+from dermray.training.examples import Examples, usable_cases
+from dermray.training.fit import Outcome, fit
+from dermray.training.job import Epoch, Event, Job
+from dermray.training.metadata import fit_encoding, telling_blanks
+from dermray.training.photos import PhotoCache
+from dermray.training.recipe import Recipe, resolve_recipe
+from dermray.training.run_folder import RunFolder
+
+Pathlike = str | os.PathLike[str]
+Engine = Literal["ray", "local"]
+
+
+def train(
+    sources: Pathlike | Sequence[Pathlike],
+    out: Pathlike,
+    tables: Tables | None = None,
+    *,
+    recipe: Pathlike = "fast",
+    settings: Mapping[str, Any] | None = None,
+    workers: int | None = None,
+    engine: Engine = "ray",
+) -> Model:
+    """Train a model on labelled images. The same call resumes a run that was cut short.
+
+    Without tables, each image's folder is its class. `settings` change the recipe's.
+    `engine="local"` trains in this process, without Ray.
+    """
+    started = time.time()
+    sources = [sources] if isinstance(sources, str | os.PathLike) else sources
+    tables, folder = tables or Tables(), RunFolder(Location.of(out))
+    with ExitStack() as stack:
+        if engine == "ray" and has_cluster():
+            stack.enter_context(ray_session())
+            has_gpu = resources().gpus > 0
+        else:
+            has_gpu = local_device() == "cuda"
+        chosen = resolve_recipe(recipe, settings or {}, has_gpu)
+        pretrained_config(chosen.backbone)
+        folder.check_settings(chosen)
+        images = stack.enter_context(open_sources(sources, columns=tables.columns))
+        if not len(images):
+            raise UserError(f"There are no images in {', '.join(map(str, sources))}.")
+        if chosen.pretrained and not chosen.init:
+            hub_weights(chosen.backbone)  # so that a failed download is told before the long part
+
+        cache = PhotoCache(
+            fingerprint(str(folder.location)), chosen.image_size, chosen.color_constancy
+        )
+        stack.callback(cache.clear)
+        cases = usable_cases(images, tables, chosen, cache)
+        folds = [Examples.of(images, cases, split) for split in _splits(cases, chosen)]
+        folder.claim(chosen, fingerprint([fold.fingerprint() for fold in folds]))
+        if folder.is_finished:
+            say(f"{out} holds this model already.")
+            return open_model(folder.location)
+        if engine == "ray":
+            stack.enter_context(ray_session())
+        run = _Run(chosen, cache, engine, workers, started)
+        model = run.cross_validate(folds, folder) if chosen.folds else run.fit(folds[0], folder)[0]
+        model.save(folder.location)
+        folder.discard_checkpoints()
+    say(f"Trained in {duration(time.time() - started)}: {out}")
+    return open_model(folder.location)
+
+
+def _splits(cases: pd.DataFrame, recipe: Recipe) -> list[pd.Series]:
+    shared: dict[str, Any] = {"validation": recipe.validation, "seed": recipe.seed}
+    if recipe.folds:
+        splits = fold_splits(cases, recipe.folds, **shared)
+    else:
+        column, _, value = (recipe.hold_out or "").partition("=")
+        hold_out = (column.strip(), value) if column else None
+        splits = [split_cases(cases, test=recipe.test, hold_out=hold_out, **shared)]
+    for needed in ("train", "validation"):
+        if not all((split == needed).any() for split in splits):
+            raise UserError(
+                f"No image is left for the {needed} split. Add more lesions or patients."
+            )
+    return splits
+
+
+def _epoch_line(epoch: Epoch) -> str:
+    return (
+        f"Epoch {epoch.number}, {epoch.minutes:.1f} min: loss {epoch.training_loss:.3f}; "
+        f"validation loss {epoch.validation_loss:.3f}, {figures_line(epoch.figures)}"
+    )
+
+
+@dataclass(frozen=True)
+class _Run:
+    recipe: Recipe
+    cache: PhotoCache
+    engine: Engine
+    workers: int | None
+    started: float
+
+    def fit(self, examples: Examples, folder: RunFolder, share: float = 1) -> tuple[Model, Outcome]:
+        """One model with its card, by the time that `share` of the budget has passed."""
+        recipe = self.recipe
+        say("Split: " + ", ".join(f"{len(examples.rows(name)):,} {name}" for name in SPLITS) + ".")
+        for field in telling_blanks(examples, fit_encoding(examples, recipe)):
+            say(f"A blank {field} predicts the label in this data. The model will not learn that.")
+        parent = open_model(recipe.init) if recipe.init else None
+        if parent:
+            parent = Model(
+                parent.spec, held={name: parent.read(name) for name in parent.spec.files()}
+            )
+        deadline = self.started + 60 * recipe.minutes * share if recipe.minutes else None
+        outcome = self._execute(
+            Job(recipe, examples, self.cache, parent, folder.checkpoint, deadline)
+        )
+
+        figures = held_out_figures(outcome.test_rows, examples.rows("test"), examples)
+        if figures:
+            say(f"Test, {counted(len(outcome.test_rows), 'image')}: {figures_line(figures)}")
+        card = model_card(outcome.model.spec, recipe, examples, outcome.history, figures)
+        documents = {CARD_FILE: card.encode(), CURVES_FILE: curves(outcome.history)}
+        return replace(outcome.model, held={**outcome.model.held, **documents}), outcome
+
+    def cross_validate(self, folds: Sequence[Examples], folder: RunFolder) -> Model:
+        """The folds' models as an ensemble. Their test rows become RESULTS beside its folder."""
+        results = Location.of(f"{folder.location}-out-of-fold")
+        models, outcomes = [], []
+        for number, fold in enumerate(folds, 1):
+            say(f"Fold {number} of {len(folds)}")
+            work = RunFolder(folder.checkpoint.parent / f"fold-{number}")
+            model, outcome = self.fit(fold, work, share=number / len(folds))
+            models.append(model)
+            outcomes.append(outcome)
+        scored = pa.concat_tables(outcome.test_rows for outcome in outcomes)
+        rows = np.concatenate([fold.rows("test") for fold in folds])
+        figures = held_out_figures(scored, rows, folds[0])
+        line = f"Out of fold, {len(rows):,} images: {figures_line(figures)}"
+        model = join(models, f"{line}.")
+        settings = ResultsManifest(
+            model=model.spec,
+            model_name=str(folder.location),
+            views="auto",
+            precision=outcomes[0].precision,
+            out_of_fold=True,
+        )
+        with write_results(results, settings) as writer:
+            writer.expect_changes(scored["path"])
+            writer.add(scored)
+        say(f"{line}. Their predictions are in {results}")
+        return model
+
+    def _execute(self, job: Job) -> Outcome:
+        with progress("Training", 1, unit=None) as advance:
+            shown = 0.0
+
+            def report(event: Event) -> None:
+                nonlocal shown
+                if isinstance(event, Epoch):
+                    say(_epoch_line(event))
+                elif isinstance(event, str):
+                    say(event)
+                else:
+                    advance(event - shown)
+                    shown = event
+
+            if self.engine == "local":
+                outcome = fit(job, torch.device(local_device()), report)
+                assert outcome
+                return outcome
+            from dermray.training.ray_training import fit_on_ray
+
+            return fit_on_ray(job, self.workers, report)
