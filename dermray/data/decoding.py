@@ -17,6 +17,9 @@ from dermray.errors import ImageError
 # Pillow's own limit is lower than ours, and a phone's 200-megapixel photo would trip it.
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+# glibc gives blocks over 32 MB back when they are freed. Pillow's usual 16 MB blocks stay with
+# their thread, so that each thread would go on holding the largest image it had ever decoded.
+Image.core.set_block_size(64 * 2**20)
 
 # Named, so that no file reaches Pillow's rarer readers, one of which runs Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "JPEG2000", "AVIF")
@@ -171,7 +174,9 @@ def _orientation(image: Image.Image) -> int:
 def _opaque_8_bit(image: Image.Image) -> Image.Image:
     """RGB, L or CMYK, with whatever was transparent shown on white."""
     if image.mode.startswith(("I", "F")):
-        values = np.nan_to_num(np.asarray(image, np.float32))
+        values = np.array(image, np.float32)
+        if image.mode == "F":
+            np.nan_to_num(values, copy=False)
         # Only 12- and 16-bit files say where white is. Others get the first range that fits.
         top = float(values.max())
         bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (16,))[0]
