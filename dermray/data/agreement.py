@@ -156,7 +156,9 @@ def agreed_tags(claims: Sequence[Claims], paths: pd.Series, one_a_row: Sequence[
         rows = claim.values.index
         whole.append(Claims(claim.table, tags.take(claim.images).set_axis(rows), claim.images))
     shared = {tag for tag, tables in tables_with.items() if tables > 1}
-    codes, distinct = agreed("tags", whole, paths, union_unless_on(shared)).factorize()
+    if len(claims) > 1:
+        tags = agreed("tags", whole, paths, union_unless_on(shared))
+    codes, distinct = tags.factorize()
     lists = [sorted(set(names(joined))) for joined in distinct.tolist()]
     return pd.Series([None if c < 0 else lists[c].copy() for c in codes.tolist()], dtype=object)
 

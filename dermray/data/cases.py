@@ -18,7 +18,7 @@ from dermray.data.label_names import read_label_map
 from dermray.data.matching import Pairs, match_ids, match_names
 from dermray.data.records import TAG_SEPARATOR, Records, read_records
 from dermray.data.table_options import KINDS, Tables
-from dermray.data.tables import read_table, table_files
+from dermray.data.tables import read_tables
 from dermray.errors import UserError, suggestion
 
 __all__ = ["Tables", "read_cases"]
@@ -125,18 +125,18 @@ def _have_rows(joined: Sequence[_Joined], count: int) -> np.ndarray:
 
 
 def _read(tables: Tables, label_map: dict[str, str]) -> list[list[Records]]:
-    """The files of each table given. One given twice, as labels and as tags say, is read once."""
+    """The tables at each path given. One given twice, as labels and as tags say, is read once."""
     kinds: dict[str, set[str]] = {}
     for kind in KINDS:
         for path in tables.paths(kind):
             kinds.setdefault(str(path), set()).add(kind)
-    read = {path: {str(file): read_table(file) for file in table_files(path)} for path in kinds}
+    read = {path: read_tables(path) for path in kinds}
     if read:
-        check_chosen(tables.columns, [rows for files in read.values() for rows in files.values()])
+        check_chosen(tables.columns, [rows for files in read.values() for _, rows in files])
     return [
         [
             read_records(name, rows, find_layout(rows, name, kinds[p], tables.columns), label_map)
-            for name, rows in files.items()
+            for name, rows in files
         ]
         for p, files in read.items()
     ]
@@ -150,16 +150,16 @@ def _join(
     ids = {role: [files[f"{role}_id"]] for role in ("lesion", "patient")}
     for records in everything:
         _find_image_column(records, files)
-    joined: dict[str, _Joined] = {}
+    joined: dict[Records, _Joined] = {}
     # Tables keyed by lesion or patient come last, as the others say which images those have.
     for records in sorted(everything, key=lambda r: ("image", "lesion", "patient").index(_key(r))):
-        joined[records.name] = table = _Joined(records, *_match(records, files, ids))
+        joined[records] = table = _Joined(records, *_match(records, files, ids))
         for role, namings in ids.items():
             namings += agreement.agreed_ids(f"{role} id", _claims([table], role), files["path"])
     for parts in tables:
-        _report([joined[records.name] for records in parts], files)
+        _report([joined[records] for records in parts], files)
     patients = agreement.one_id(ids["patient"])
-    in_order = [joined[records.name] for records in everything]
+    in_order = [joined[records] for records in everything]
     return in_order, agreement.one_id(ids["lesion"], patients), patients
 
 
@@ -225,7 +225,7 @@ def _check_one_patient(records: Records, lesions: pd.Series, patients: pd.Series
 
 
 def _report(parts: list[_Joined], files: pd.DataFrame) -> None:
-    """Say how a table was understood. Of a folder's files, those laid out alike share the lines."""
+    """Say how a table was understood. Of a folder's tables, one that matches is enough."""
     first = parts[0].records
     if len(files) and not any(len(part.rows) for part in parts):
         key = _key(first)
@@ -236,18 +236,15 @@ def _report(parts: list[_Joined], files: pd.DataFrame) -> None:
             f"{', '.join(first.rows[column].dropna().head(2))}, and the images are "
             f"{', '.join(files['path'].head(2))}. Check that they belong together, or give {fix}."
         )
-    for layout in dict.fromkeys(str(part.records.layout) for part in parts):
-        alike = [part for part in parts if str(part.records.layout) == layout]
-        rows = sum(len(part.records.rows) for part in alike)
-        matched = sum(np.count_nonzero(np.bincount(part.rows)) for part in alike)
-        more = f" and {counted(len(alike) - 1, 'more file')}" if len(alike) > 1 else ""
+    for part in parts:
+        records = part.records
+        rows, images = (np.count_nonzero(np.bincount(side)) for side in (part.rows, part.images))
         say(
-            f"{alike[0].records.name}{more}: {matched:,} of {counted(rows, 'row')} match "
-            f"{_have_rows(alike, len(files)).sum():,} of {counted(len(files), 'image')}\n  {layout}"
+            f"{records.name}: {rows:,} of {counted(len(records.rows), 'row')} match "
+            f"{images:,} of {counted(len(files), 'image')}"
         )
-        for part in alike:
-            for note in part.records.notes:
-                say(f"  {part.records.name}: {note}" if more else f"  {note}")
+        for line in (records.layout, *records.notes):
+            say(f"  {line}")
 
 
 def _claims(joined: Sequence[_Joined], role: str) -> list[Claims]:

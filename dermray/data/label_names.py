@@ -119,7 +119,7 @@ class _Nearest:
         # Shared letters bound the ratio from above, which spares nearly all the slow comparisons.
         letters = self._letters(name)
         bound = 2 * np.minimum(self.letters, letters).sum(axis=1) / (self.lengths + letters.sum())
-        near = [self.names[n] for n in np.flatnonzero(bound > _PAPER_THRESHOLD)]
+        near = [self.names[n] for n in np.flatnonzero(bound > _PAPER_THRESHOLD).tolist()]
         best = max(near, key=lambda other: _similarity(name, other), default=None)
         return best if best and _similarity(name, best) > _PAPER_THRESHOLD else None
 

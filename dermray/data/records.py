@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from dermray.console import counted
 from dermray.data import cells
@@ -31,7 +33,7 @@ _PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
 }
 
 
-@dataclass
+@dataclass(eq=False)
 class Records:
     """A table's rows under the names of their roles, and what there is to say about them."""
 
@@ -104,14 +106,11 @@ def _one_hot_labels(records: Records, renamed: Callable[[str], str]) -> pd.Serie
 
 
 def _tags(records: Records, renamed: Callable[[str], str]) -> pd.Series:
-    def joined(names: list[str]) -> str:
-        return TAG_SEPARATOR.join(dict.fromkeys(map(renamed, names)))
-
     columns = records.layout.roles["tags"]
     if records.layout.is_flags("tags"):
-        tags = _flagged_tags(records.layout.flags[columns], joined)
+        tags = _flagged_tags(records.layout.flags[columns], renamed)
     elif len(columns) == 1:
-        tags = _listed_tags(records.rows[columns[0]], joined)
+        tags = _listed_tags(records.rows[columns[0]], renamed)
     else:
         odd = next(column for column in columns if column not in records.layout.flags)
         raise UserError(f"{records.name}: the tag column {odd!r} holds more than yes and no.")
@@ -121,20 +120,16 @@ def _tags(records: Records, renamed: Callable[[str], str]) -> pd.Series:
     return tags.mask(withdrawn)
 
 
-def _flagged_tags(flags: pd.DataFrame, joined: Callable[[list[str]], str]) -> pd.Series:
+def _flagged_tags(flags: pd.DataFrame, renamed: Callable[[str], str]) -> pd.Series:
     marked = flags.eq(1).to_numpy()
-    packed = np.ascontiguousarray(np.packbits(marked, axis=1))
-    _, first, pattern = np.unique(
-        packed.view(f"V{packed.shape[1]}").ravel(), return_index=True, return_inverse=True
-    )
-    names = flags.columns.to_numpy(object)
-    tags = pd.Series([joined(names[marked[row]].tolist()) for row in first], dtype="str")
-    tags = tags.take(pattern).set_axis(flags.index)
+    names = pa.array(list(map(renamed, flags))).take(marked.nonzero()[1])
+    lists = pa.LargeListArray.from_arrays(np.append(0, marked.sum(axis=1).cumsum()), names)
+    tags = pd.Series(pc.binary_join(lists, TAG_SEPARATOR), dtype="str").set_axis(flags.index)
     # Where no is written out, a row of blanks was never annotated. Elsewhere a blank is a no.
     return tags.where(flags.notna().any(axis=1)) if flags.eq(0).any(axis=None) else tags
 
 
-def _listed_tags(lists: pd.Series, joined: Callable[[list[str]], str]) -> pd.Series:
+def _listed_tags(lists: pd.Series, renamed: Callable[[str], str]) -> pd.Series:
     # Beside semicolons or bars, a comma is part of a name.
     delimiter = "[;|\n]" if lists.str.contains("[;|\n]").any() else ","
 
@@ -144,6 +139,7 @@ def _listed_tags(lists: pd.Series, joined: Callable[[list[str]], str]) -> pd.Ser
             names = quoted or text[1:-1].split(",")
         else:
             names = re.split(delimiter, text)
-        return joined([n.strip() for n in names if not is_unknown(n) and name_key(n) != "none"])
+        given = (n.strip() for n in names if not is_unknown(n) and name_key(n) != "none")
+        return TAG_SEPARATOR.join(map(renamed, given))
 
     return cells.parse_column(lists, parse)[0].mask(lists.isna() | (lists == "[]"), "")

@@ -24,7 +24,7 @@ _ONE_SOUND = [
 # French -ite is left alone: cellulite is not cellulitis.
 _INFLECTION = re.compile(r"((?<=om)ata|ous|u[ms]|(?<!it)e|[aei]s|[aios])$")
 # Roots that one letter tells from another root: myxoma and myoma, dysplasia and dysphasia.
-_ROOTS = re.compile(r"mix|m[ai]cro|in[ft]ra|e[cn][dt]o|plas|chondr|trof|neur|nefr|arthr")
+_ROOTS = re.compile(r"mix|m[ai]cro|in[ft]ra|e[cn][dt]o|plas|chondr|trof|neur|nefr|arthr|oid$")
 _SHORTEST_INFLECTED = 5
 _SHORTEST_MISTYPED = 6
 
@@ -78,7 +78,10 @@ def one_typo_apart(first: Stems, second: Stems) -> bool:
 
 def _is_slip(short: str, long: str) -> bool:
     # Meaning sits at the ends of a word: a-typical, hyper-, -oma, -osis.
-    if len(long) < _SHORTEST_MISTYPED or short[:2] != long[:2] or short[-1] != long[-1]:
+    if short[:2] != long[:2] or short[-1] != long[-1]:
+        return False
+    # Short roots have real neighbours: plan-ar and plant-ar, annul-ar and angul-ar.
+    if len(re.sub(r"(ar|al|ic|om|os|it)$", "", long)) < _SHORTEST_MISTYPED:
         return False
     if _ROOTS.findall(short) != _ROOTS.findall(long):
         return False

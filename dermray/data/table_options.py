@@ -35,9 +35,8 @@ class Tables:
         object.__setattr__(self, "columns", {_role(r): n for r, n in self.columns.items()})
 
     def paths(self, kind: str) -> tuple[TablePath, ...]:
-        given = getattr(self, kind) or ()
-        several = isinstance(given, Sequence) and not isinstance(given, str)
-        return tuple(given) if several else (given,)
+        given: TablePath | Sequence[TablePath] = getattr(self, kind) or ()
+        return (given,) if isinstance(given, str) or not isinstance(given, Sequence) else (*given,)
 
     def __bool__(self) -> bool:
         return bool(self.labels or self.tags or self.metadata)

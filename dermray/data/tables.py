@@ -26,29 +26,30 @@ _BLANKS = pa.array(["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"
 _SPACES = " \t\r\n\u00a0\u2007\u202f\u3000\u200b\ufeff"
 
 
-def table_files(path: TablePath | Location) -> list[Location]:
-    """The table itself, or the tables in a folder."""
-    location = Location.of(path)
-    if not location.is_dir():
-        return [location]
-    paths = sorted(
-        entry.path
-        for entry in location.walk()
-        if entry.path.lower().endswith(TABLE_SUFFIXES)
-        and not any(part.startswith((".", "_", "~$")) for part in entry.path.split("/"))
-    )
-    if not paths:
-        raise UserError(f"{location} holds no CSV, TSV, xlsx or Parquet table.")
-    return [location / path for path in paths]
-
-
 def read_table(location: TablePath | Location) -> pd.DataFrame:
     """Read a CSV, TSV, xlsx or Parquet table, or a folder of them.
 
     Cells are stripped strings, and NA where blank. The index is the row's number as a
     spreadsheet shows it. Title rows, empty rows and columns without a name are left out.
     """
-    return pd.concat([_read_file(file) for file in table_files(location)])
+    return pd.concat([table for _, table in read_tables(location)])
+
+
+def read_tables(location: TablePath | Location) -> list[tuple[str, pd.DataFrame]]:
+    """Each table with its name. A folder's files that have the same columns are one table."""
+    location = Location.of(location)
+    if not location.is_dir():
+        return [(str(location), _read_file(location))]
+    alike: dict[tuple[str, ...], list[pd.DataFrame]] = {}
+    for path in sorted(entry.path for entry in location.walk()):
+        is_hidden = any(part.startswith((".", "_", "~$")) for part in path.split("/"))
+        if path.lower().endswith(TABLE_SUFFIXES) and not is_hidden:
+            table = _read_file(location / path)
+            table.index = table.index.astype("str") + f" of {path}"
+            alike.setdefault(tuple(table), []).append(table)
+    if not alike:
+        raise UserError(f"{location} holds no CSV, TSV, xlsx or Parquet table.")
+    return [(str(location), pd.concat(parts)) for parts in alike.values()]
 
 
 def _read_file(file: Location) -> pd.DataFrame:
@@ -131,7 +132,7 @@ def _read_delimited(data: bytes, file: Location) -> pd.DataFrame:
         text = guess_bytes(data)[0]
     except UnicodeError as error:
         raise UserError(f"{file} is damaged text ({error}). Save it as CSV UTF-8.") from error
-    if "\0" in text[:1000]:
+    if "\0" in text[:16]:  # as at the start of an image or an archive
         raise UserError(f"{file} is no CSV, TSV, xlsx or Parquet table. Save it as CSV UTF-8.")
     try:
         delimiter, rows = max(((d, _first_rows(text, d)) for d in ",;\t|"), key=_evenness)

@@ -260,7 +260,19 @@ def test_a_table_beside_its_source_speaks_of_that_source(tmp_path):
         (tmp_path / clinic).mkdir()
         (tmp_path / clinic / "t.csv").write_text(f"image,dx\n1,{label}\n")
     images = listing("1.jpg 1.jpg", source=["south/images", "north/images"])
-    assert read_cases(images, Tables(labels=tmp_path))["label"].tolist() == ["mel", "nv"]
+    tables = Tables(labels=sorted(tmp_path.glob("*/t.csv")))
+    assert read_cases(images, tables)["label"].tolist() == ["mel", "nv"]
+
+
+def test_a_folder_of_tables_is_joined_whole_and_errors_name_the_file(tmp_path):
+    (tmp_path / "jan.csv").write_text("image,dx\na,nv\n")
+    (tmp_path / "feb.csv").write_text("image,dx\nb,mel\n")
+    (tmp_path / "old.csv").write_text("file,label\nz,df\n")
+    images = listing("a.jpg b.jpg")
+    assert read_cases(images, Tables(tmp_path))["label"].tolist() == ["nv", "mel"]
+    (tmp_path / "mar.csv").write_text("image,dx\na,bcc\n")
+    with pytest.raises(UserError, match=r"row 2 of jan.csv has 'nv'.*row 2 of mar.csv has 'bcc'"):
+        read_cases(images, Tables(tmp_path))
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,10 @@ def test_spellings_of_one_name_merge(pair):
         "erythrokeratoderma / erythroderma",
         "lichen planus / lichen planopilaris",
         "hidradenitis / hidradenoma",
+        "planar wart / plantar wart",
+        "annular lesion / angular lesion",
+        "papillary eruption / papular eruption",
+        "tuberculid / tuberculoid",
     ],
 )
 def test_different_diseases_with_like_names_never_merge(pair):
