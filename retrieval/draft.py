@@ -1,0 +1,177 @@
+"""The next commit of an index, while it is being written. Until `commit` no reader sees any."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+
+from dermray.console import progress, say
+from dermray.retrieval.compressed import Codes
+from dermray.retrieval.erasure import Erased
+from dermray.retrieval.manifest import Compression, IndexManifest
+from dermray.retrieval.nearest import exact_limit, tune
+from dermray.retrieval.segments import (
+    OpenSegment,
+    all_records,
+    plain,
+    write_records,
+    write_segment,
+)
+from dermray.retrieval.vectors import Vectors
+from dermray.store import Writer
+
+SEGMENT_ROWS = 16_384  # about 100 MB with thumbnails: the most that erasing one image rewrites
+_MAX_SMALL_SEGMENTS = 8
+_TUNE_AFTER = 0.25  # of growth. Training is redone when the index has doubled.
+
+Batch = tuple[pa.Table, np.ndarray, list[bytes]]  # records, vectors and thumbnails
+
+
+class Draft:
+    def __init__(self, store: Writer[IndexManifest], manifest: IndexManifest) -> None:
+        self._store, self.manifest = store, manifest.model_copy()
+        self._width = manifest.model.embedding_width
+        self._segments = [OpenSegment(store.folder, s, self._width) for s in manifest.segments]
+        self._dropped_keys = np.empty(0, np.int64)
+        self._coded = manifest.compression.rows if manifest.compression else 0
+
+    @property
+    def records(self) -> pa.Table:
+        return all_records(self._segments)
+
+    @property
+    def erased(self) -> Erased:
+        name = self.manifest.erased_file
+        return Erased.unpack((self._store.folder / name).read_bytes()) if name else Erased()
+
+    @erased.setter
+    def erased(self, erased: Erased) -> None:
+        self.manifest.erased_file = name = f"erased-{self._store.new_name()}.txt"
+        (self._store.folder / name).write_bytes(erased.pack())
+
+    def revise(self, positions: np.ndarray, changes: pa.Table) -> None:
+        """Put these columns in place of those that the rows at `positions` have."""
+        start = 0
+        for number, segment in enumerate(self._segments):
+            rows = segment.entry.rows
+            if len(ours := np.flatnonzero((positions >= start) & (positions < start + rows))):
+                picks = np.arange(rows)
+                picks[positions[ours] - start] = rows + np.arange(len(ours))
+                records = plain(all_records([segment]))
+                columns = {name: records[name] for name in records.column_names}
+                for name in changes.column_names:
+                    both = [*records[name].chunks, *changes[name].take(ours).chunks]
+                    columns[name] = pa.chunked_array(both).take(picks)
+                entry = segment.entry.model_copy(update={"records_name": self._store.new_name()})
+                write_records(self._store.folder, entry, pa.table(columns))
+                self._segments[number] = OpenSegment(self._store.folder, entry, self._width)
+            start += rows
+
+    def drop(self, leaving: np.ndarray) -> None:
+        """Rewrite the segments that hold these rows, without them."""
+        coded = self.records["key"].to_numpy()[: self._coded][leaving[: self._coded]]
+        self._dropped_keys = np.append(self._dropped_keys, coded)
+        self._coded -= len(coded)
+        segments, start = [], 0
+        for segment in self._segments:
+            kept = np.flatnonzero(~leaving[start : start + segment.entry.rows])
+            start += segment.entry.rows
+            if len(kept) == segment.entry.rows:
+                segments.append(segment)
+            elif len(kept):
+                records, vectors, pictures = _contents(segment)
+                rest = records.take(kept), vectors[kept], [pictures[row] for row in kept]
+                segments += self._write([rest])
+        self._segments = segments
+
+    def append(self, batches: Iterable[Batch]) -> None:
+        """Add cases, which get the next keys. A run of small segments at the end is merged."""
+        self._segments += self._write(map(self._with_keys, batches))
+        first = len(self._segments)
+        while first and self._segments[first - 1].entry.rows < SEGMENT_ROWS // 2:
+            first -= 1
+        if len(self._segments) - first > _MAX_SMALL_SEGMENTS:
+            self._segments[first:] = self._write(map(_contents, self._segments[first:]))
+
+    def commit(self) -> IndexManifest:
+        manifest = self.manifest
+        manifest.segments = tuple(segment.entry for segment in self._segments)
+        if manifest != self._store.manifest:
+            manifest.compression = self._compression()
+            manifest.commit = self._store.new_name()
+            self._store.commit(manifest)
+        return manifest
+
+    def _with_keys(self, batch: Batch) -> Batch:
+        records, first = batch[0], self.manifest.next_key
+        self.manifest.next_key += len(records)
+        keys = pa.array(np.arange(first, self.manifest.next_key))
+        return records.append_column("key", keys), *batch[1:]
+
+    def _write(self, batches: Iterable[Batch]) -> list[OpenSegment]:
+        written: list[OpenSegment] = []
+        waiting: list[Batch] = []
+
+        def flush() -> None:
+            records, vectors, pictures = zip(*waiting, strict=True)
+            contents = (
+                pa.concat_tables(records),
+                np.vstack(vectors),
+                [p for s in pictures for p in s],
+            )
+            written.append(write_segment(self._store.folder, self._store.new_name(), *contents))
+            waiting.clear()
+
+        for batch in batches:
+            waiting.append(batch)
+            if sum(len(records) for records, _, _ in waiting) >= SEGMENT_ROWS:
+                flush()
+        if waiting:
+            flush()
+        return written
+
+    def _compression(self) -> Compression | None:
+        """Bring the codes up to date, with as little work as keeps searches fast and right."""
+        before, rows, next_key = (
+            self.manifest.compression,
+            self.manifest.rows,
+            self.manifest.next_key,
+        )
+        limit = exact_limit(self._width)
+        if rows <= limit:
+            return None
+        must_train = not before or next_key >= before.train_at
+        must_encode = must_train or rows - self._coded > limit // 8
+        if before and not must_encode and not len(self._dropped_keys):
+            return before
+        name = self._store.new_name()
+        if before and not must_train:
+            codes, compression = Codes.read(self._store.folder / before.file), before
+            codes.remove(self._dropped_keys)
+        if must_encode:
+            vectors, keys = self._vectors(), self.records["key"].to_numpy()
+            if must_train:
+                say(f"Training the compressed search on {rows:,} cases.")
+                codes = Codes.train(vectors)
+            with progress("Compressing", rows - len(codes), "cases") as advance:
+                for start, block in vectors.since(len(codes)):
+                    codes.add(block, keys[start : start + len(block)])
+                    advance(len(block))
+            if must_train or next_key >= compression.tune_at:
+                compression = Compression(
+                    name=name,
+                    rows=rows,
+                    tuning=tune(vectors, keys, codes),
+                    tune_at=next_key + int(_TUNE_AFTER * rows),
+                    train_at=next_key + rows if must_train else compression.train_at,
+                )
+        compression = compression.model_copy(update={"name": name, "rows": len(codes)})
+        codes.write(self._store.folder / compression.file)
+        return compression
+
+    def _vectors(self) -> Vectors:
+        return Vectors([segment.vectors for segment in self._segments], self._width)
+
+
+def _contents(segment: OpenSegment) -> Batch:
+    return plain(all_records([segment])), segment.vectors, segment.thumbnails()

@@ -1,0 +1,268 @@
+"""An open INDEX, and the search for similar cases."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import fields
+from functools import cached_property, lru_cache
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dermray.errors import UserError
+from dermray.model.folder import Model
+from dermray.model.novelty import unit_length
+from dermray.model.spec import ModelSpec
+from dermray.retrieval.compressed import Codes
+from dermray.retrieval.filters import Filter, Where, distinct_values
+from dermray.retrieval.manifest import IndexManifest, Metric, read_index_manifest
+from dermray.retrieval.nearest import Nearest, Subset
+from dermray.retrieval.neighbors import Electorate, Neighbor, Vote
+from dermray.retrieval.segments import OpenSegment, all_records, digests
+from dermray.retrieval.vectors import Vectors
+from dermray.storage import Location
+
+MAX_K = 1000
+Ids = Sequence[str | None] | None  # one for each query
+
+_RECORDED = [field.name for field in fields(Neighbor) if field.name != "distance"]
+_CHOICES = ("label", "confirmation", "tags", "sex", "site", "source", "split")
+_CANDIDATES_AT_ONCE = 1 << 16
+
+
+class _Own(NamedTuple):
+    """Whose a query or a case is."""
+
+    digest: int | None
+    lesion: str | None
+    patient: str | None
+
+
+class Index:
+    """One commit of an index. It answers any number of threads, whatever a writer does next."""
+
+    def __init__(
+        self, folder: Location, manifest: IndexManifest, earlier: "Index | None" = None
+    ) -> None:
+        self.folder, self.manifest = folder, manifest
+        width, compression = manifest.model.embedding_width, manifest.compression
+        mapped = {segment.entry: segment for segment in earlier._segments} if earlier else {}
+        self._segments: list[OpenSegment] = [
+            mapped.get(entry) or OpenSegment(folder, entry, width).load()
+            for entry in manifest.segments
+        ]
+        self.records = all_records(self._segments)
+        self._shown = [segment.records.select(_RECORDED) for segment in self._segments]
+        codes = None
+        if compression and earlier and earlier.manifest.compression == compression:
+            codes = earlier._nearest.codes
+        elif compression:
+            codes = Codes.read(folder / compression.file)
+        self._nearest: Nearest = Nearest(
+            Vectors([segment.vectors for segment in self._segments], width),
+            self.records["key"].to_numpy(),
+            codes,
+            compression and compression.tuning,
+        )
+        # Bound to the parts and not to `self`, so that dropping an Index unmaps it at once.
+        nearest, records = self._nearest, self.records
+        self._subset = lru_cache(16)(lambda where: nearest.subset(where.matches(records)))
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    @property
+    def version(self) -> str:
+        """Names this commit."""
+        return self.manifest.commit
+
+    @property
+    def metric(self) -> Metric:
+        return self.manifest.metric
+
+    @property
+    def recall(self) -> float:
+        """The share of the true ten nearest that a search was measured to find; 1 if exact."""
+        return self.manifest.compression.tuning.recall if self.manifest.compression else 1.0
+
+    @property
+    def model(self) -> Model:
+        """The index's own copy of the model, to embed queries with."""
+        return Model(self.manifest.model, self.folder / self.manifest.model_folder)
+
+    @cached_property
+    def choices(self) -> dict[str, list[str]]:
+        """The recorded values that `where` can ask for, by column. It takes an age range too."""
+        return {name: found for name in _CHOICES if (found := distinct_values(self.records[name]))}
+
+    @cached_property
+    def label_counts(self) -> dict[str, int]:
+        """How many cases have each recorded diagnosis."""
+        tally = pc.value_counts(self.records["label"].drop_null()).to_pylist()
+        return {entry["values"]: entry["counts"] for entry in tally}
+
+    def require_model(self, spec: ModelSpec, what: str = "the queries") -> None:
+        """Refuse a model whose embeddings do not compare with the index's."""
+        self.manifest.require_model(spec, self.folder, what)
+
+    def latest(self) -> "Index":
+        """This index if it is still current, which costs one small read, or else the newer one."""
+        return _open(self.folder, self)
+
+    def search(
+        self,
+        embeddings: Any,
+        k: int = 5,
+        *,
+        where: Where = None,
+        lesion_ids: Ids = None,
+        patient_ids: Ids = None,
+        sha256s: Ids = None,
+        distinct: bool = True,
+    ) -> list[list[Neighbor]]:
+        """Each query's `k` nearest cases, nearest first. Fewer only if fewer qualify.
+
+        Args:
+            embeddings: (queries, width), from the index's model.
+            where: such as `"site=face"`, `["age=40-60", "tag=scale"]` or `{"label": "mel"}`.
+            lesion_ids, patient_ids: each query's own, whose cases are left out.
+            sha256s: of each query's file. If the index holds that very image, it is left out
+                with its lesion and its patient.
+            distinct: give only the nearest photo of each lesion.
+        """
+        if not isinstance(k, int | np.integer) or not 1 <= k <= MAX_K:
+            raise UserError(f"k must be a whole number from 1 to {MAX_K:,}, not {k!r}.")
+        queries = as_stored(embeddings, self.manifest)
+        owners = self._owners(len(queries), sha256s, lesion_ids, patient_ids)
+        subset = self._subset(wanted) if (wanted := Filter.parse(where)) else None
+        available = subset.size if subset else len(self)
+        answers: list[list[Neighbor]] = [[] for _ in queries]
+        waiting, count = list(range(len(queries))), k + k // 2 + 2
+        while waiting and available:
+            remaining = iter(waiting)
+            while batch := list(islice(remaining, max(1, _CANDIDATES_AT_ONCE // count))):
+                found = self._nearest.search(queries[batch], count, subset)
+                for query, distances, positions in zip(batch, *found, strict=True):
+                    answers[query] = self._choose(distances, positions, k, owners[query], distinct)
+            waiting = [query for query in waiting if len(answers[query]) < k and count < available]
+            count *= 4
+        return answers
+
+    def vote(self, neighbors: Sequence[Neighbor]) -> Vote | None:
+        """The neighbours' diagnosis, for equally likely classes. None if none has a label."""
+        return self._electorate.vote(neighbors)
+
+    def thumbnail(self, neighbor: Neighbor) -> bytes | None:
+        """The case's picture as JPEG, or None if the case has left the index."""
+        if (home := self._find(neighbor.digest)) is None:
+            return None
+        try:
+            return home[0].thumbnail(home[1]) or None
+        except FileNotFoundError:  # only in S3, where thumbnails are fetched one by one
+            return None if (newer := self.latest()) is self else newer.thumbnail(neighbor)
+
+    @cached_property
+    def _electorate(self) -> Electorate:
+        return Electorate(self.label_counts)
+
+    def _find(self, digest: int) -> tuple[OpenSegment, int] | None:
+        for segment in self._segments:
+            if (same := segment.digests == digest).any():
+                return segment, int(same.argmax())
+        return None
+
+    def _owners(self, count: int, *ids: Ids) -> list[list[_Own]]:
+        """Whose each query is: as its caller says, and as the index knows."""
+        for given in ids:
+            if given is not None and (isinstance(given, str) or len(given) != count):
+                raise UserError(f"Give a list with an id, or None, for each of {count} queries.")
+        owners = []
+        columns = ([None] * count if given is None else given for given in ids)
+        for sha256, lesion, patient in zip(*columns, strict=True):
+            digest = int(digests([sha256])[0]) if isinstance(sha256, str) else None
+            owners.append([_Own(digest, _id(lesion), _id(patient))])
+            if digest is not None and (home := self._find(digest)):
+                owners[-1].append(_owner(home[0].records.slice(home[1], 1).to_pylist()[0]))
+        return owners
+
+    def _choose(
+        self, distances: np.ndarray, positions: np.ndarray, k: int, own: list[_Own], distinct: bool
+    ) -> list[Neighbor]:
+        distances = distances / 2 if self.metric == "cosine" else np.sqrt(distances)
+        homes = self._nearest.vectors.locate(positions)
+        rows = pa.concat_batches([self._shown[block].slice(row, 1) for block, row in homes])
+        chosen: list[Neighbor] = []
+        patients_of: dict[str, set[str | None]] = {}  # of each lesion id chosen so far
+        for distance, row in zip(distances.tolist(), rows.to_pylist(), strict=True):
+            case = _owner(row)
+            if any(_is_related(case, query) for query in own):
+                continue
+            if distinct and case.lesion:
+                # Two patients' "lesion 1" are two lesions, but an unknown patient may be either.
+                seen = patients_of.setdefault(case.lesion, set())
+                if seen and (case.patient is None or {None, case.patient} & seen):
+                    continue
+                seen.add(case.patient)
+            chosen.append(Neighbor(distance=distance, **row))
+            if len(chosen) == k:
+                break
+        return chosen
+
+
+IndexSource = str | os.PathLike[str] | Location | Index
+
+
+def open_index(source: IndexSource) -> Index:
+    """Open the last commit of an index. From S3 this fetches its vectors and records."""
+    return source if isinstance(source, Index) else _open(Location.of(source), None)
+
+
+def as_stored(embeddings: Any, manifest: IndexManifest) -> np.ndarray:
+    """Embeddings as the vectors between which Euclidean distance ranks as the metric does."""
+    vectors, width = np.asarray(embeddings, np.float32), manifest.model.embedding_width
+    if vectors.shape == (0,):
+        return vectors.reshape(0, width)
+    if vectors.ndim != 2 or vectors.shape[1] != width:
+        raise UserError(
+            f"This index takes embeddings of shape (queries, {width}), not {vectors.shape}. "
+            "They must come from the model that it was built with."
+        )
+    if not np.isfinite(vectors).all():
+        raise UserError("An embedding holds NaN or infinity. Score its image again, at fp32.")
+    return np.ascontiguousarray(unit_length(vectors) if manifest.metric == "cosine" else vectors)
+
+
+def _open(folder: Location, earlier: Index | None) -> Index:
+    manifest = read_index_manifest(folder)
+    while not earlier or earlier.version != manifest.commit:
+        try:
+            return Index(folder, manifest, earlier)
+        except (
+            FileNotFoundError
+        ) as error:  # a writer may have committed since the manifest was read
+            tried, manifest = manifest, read_index_manifest(folder)
+            if tried.commit == manifest.commit:
+                raise UserError(
+                    f"{error.filename or error} is missing or damaged. "
+                    "Copy the whole index again, or rebuild it."
+                ) from None
+    return earlier
+
+
+def _id(value: object) -> str | None:
+    is_id = isinstance(value, str | int | np.integer)  # pandas gives NaN for a missing one
+    return (str(value).strip().lower() or None) if is_id else None
+
+
+def _owner(record: dict[str, Any]) -> _Own:
+    return _Own(record["digest"], _id(record["lesion_id"]), _id(record["patient_id"]))
+
+
+def _is_related(case: _Own, query: _Own) -> bool:
+    if case.digest == query.digest:
+        return True
+    if case.patient and query.patient:
+        return case.patient == query.patient
+    return case.lesion is not None and case.lesion == query.lesion

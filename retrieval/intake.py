@@ -1,0 +1,141 @@
+"""What an index must change to agree with a RESULTS and today's tables."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dermray.console import counted, say
+from dermray.data.cases import Tables, read_cases
+from dermray.data.diagnoses import is_malignant, is_standard
+from dermray.data.folder_labels import read_folders
+from dermray.results import METADATA, Results
+from dermray.retrieval.erasure import Erased
+from dermray.retrieval.filters import Filter
+from dermray.retrieval.segments import FACTS, RECORDS, digests, plain
+
+DESCRIPTION = ["origin", "path", "image_id", *FACTS.names]
+_SCORED = ["path", "image_id", "sha256", "status", "split", *METADATA.names]
+
+
+@dataclass(frozen=True)
+class Intake:
+    new: pa.Table  # as from `scored_cases`
+    revised: pa.Table  # DESCRIPTION
+    revised_at: np.ndarray  # their positions in the index
+    leaving: np.ndarray  # for each position, whether it goes
+
+
+def scored_cases(
+    results: Results, tables: Tables, extra: Sequence[str] = (), stored: pa.Table | None = None
+) -> pa.Table:
+    """The readable images of RESULTS, with what is recorded about them and never a prediction.
+
+    Each has DESCRIPTION, `extra`, its `digest`, its `row` in RESULTS and its `home` in `stored`,
+    whose records fill the gaps that today's tables leave.
+    """
+    rows = results.read(_SCORED)
+    facts = _told(rows, tables, extra)
+    readable = np.flatnonzero(pc.equal(rows["status"], "ok"))
+    rows, facts = rows.take(readable), facts.take(readable)
+    digest = pa.array(digests(rows["sha256"].to_pylist()))
+    stored = RECORDS.empty_table() if stored is None else stored
+    homes = pc.index_in(digest, stored["digest"])
+    known = plain(stored.select(DESCRIPTION).take(homes))
+
+    columns = {name: facts[name] for name in facts.column_names}
+    for name in METADATA.names:
+        columns[name] = pc.coalesce(facts[name], rows[name])
+    is_relabelled = pc.not_equal(facts["label"], known["label"]).fill_null(False)
+    for name in FACTS.names:
+        is_stale = is_relabelled if name in ("malignant", "confirmation") else False
+        columns[name] = pc.coalesce(columns[name], pc.if_else(is_stale, None, known[name]))
+    if not tables.labels:
+        for name, values in _from_folders(rows, results.spec.classes).items():
+            columns[name] = pc.if_else(known["label"].is_null(), values, columns[name])
+    if facts["split"].null_count == len(facts):  # else the tables' split is meant, not the model's
+        columns["split"] = pc.coalesce(columns["split"], rows["split"])
+
+    # An image stays with the RESULTS that brought it first.
+    rows = rows.append_column("origin", pa.repeat(results.manifest.id, len(rows)))
+    is_foreign = pc.not_equal(rows["origin"], known["origin"]).fill_null(False)
+    for name in ("origin", "path", "image_id"):
+        columns[name] = pc.if_else(is_foreign, known[name], rows[name])
+    return pa.table(columns | {"digest": digest, "row": readable, "home": homes})
+
+
+def plan_intake(
+    results: Results, tables: Tables, where: Filter, stored: pa.Table, erased: Erased
+) -> Intake:
+    extra = [column for column in where.columns if column not in FACTS.names]
+    cases = scored_cases(results, tables, extra, stored)
+    digest, held = cases["digest"].to_numpy(), stored["digest"].to_numpy()
+    is_erased = np.isin(digest, digest[erased.covers(cases)])  # one copy's patient is every copy's
+    qualified = np.flatnonzero(~is_erased & where.matches(cases))
+    before = plain(stored.select(DESCRIPTION).take(cases["home"]))
+    chosen = _one_copy_each(cases, before, qualified)
+    for count, reason in [
+        (len(results) - len(cases), "that could not be scored"),
+        (int(is_erased.sum()), "erased with `index remove`"),
+        (len(qualified) - len(chosen), "identical to another"),
+    ]:
+        if count:
+            say(f"Left out {counted(count, 'image')} {reason}.")
+
+    cases, before = cases.take(chosen), before.take(chosen)
+    is_ours = pc.is_in(stored["origin"], pa.array([results.manifest.id])).to_numpy().astype(bool)
+    revised = cases.filter(pc.and_(cases["home"].is_valid(), _differs(cases, before)))
+    return Intake(
+        new=cases.filter(cases["home"].is_null()),
+        revised=revised.select(DESCRIPTION),
+        revised_at=revised["home"].to_numpy(),
+        leaving=(is_ours & ~_among(held, digest[chosen])) | _among(held, digest[is_erased]),
+    )
+
+
+def _told(rows: pa.Table, tables: Tables, extra: Sequence[str]) -> pa.Table:
+    types = [*plain(FACTS.empty_table()).schema, *(pa.field(name, pa.string()) for name in extra)]
+    if not tables and not extra:
+        return pa.table({field.name: pa.nulls(len(rows), field.type) for field in types})
+    told = read_cases(rows, tables, extra=extra)
+    return pa.table({f.name: pa.array(told[f.name], from_pandas=True).cast(f.type) for f in types})
+
+
+def _from_folders(rows: pa.Table, classes: Sequence[str]) -> dict[str, pa.Array]:
+    """A folder's name is a diagnosis only if it is a standard one, or one of the model's."""
+    if not pc.any(pc.match_substring(rows["path"], "/")).as_py():
+        return {}
+    names = read_folders(rows.select(["path"]).to_pandas().assign(source=None))["label"]
+    diagnoses = [name for name in names.dropna().unique() if name in classes or is_standard(name)]
+    if not diagnoses:
+        return {}
+    say(f"Diagnoses from the names of {counted(len(diagnoses), 'folder')}.")
+    picks = pc.index_in(pa.array(names, pa.string(), from_pandas=True), pa.array(diagnoses))
+    verdicts = pa.array(map(is_malignant, diagnoses), pa.bool_())
+    return {"label": pa.array(diagnoses).take(picks), "malignant": verdicts.take(picks)}
+
+
+def _among(values: np.ndarray, others: np.ndarray) -> np.ndarray:
+    return pc.is_in(pa.array(values), pa.array(others)).to_numpy(zero_copy_only=False)
+
+
+def _one_copy_each(cases: pa.Table, before: pa.Table, rows: np.ndarray) -> np.ndarray:
+    """Of identical files, the one about which most is known; then the one that is indexed."""
+    gaps = sum(cases[name].is_null().to_numpy().astype(np.int8) for name in FACTS.names)
+    is_other = pc.not_equal(cases["path"], before["path"]).fill_null(True).to_numpy()
+    ranked = rows[np.argsort((2 * gaps + is_other)[rows], kind="stable")]
+    return np.sort(ranked[np.unique(cases["digest"].to_numpy()[ranked], return_index=True)[1]])
+
+
+def _differs(cases: pa.Table, before: pa.Table) -> pa.ChunkedArray:
+    differs = pa.chunked_array([np.zeros(len(cases), bool)])
+    for name in DESCRIPTION:
+        now, then = (
+            pc.binary_join(table[name], "\n") if name == "tags" else table[name]
+            for table in (cases, before)
+        )
+        one_missing = pc.xor(now.is_null(), then.is_null())
+        differs = pc.or_(differs, pc.coalesce(pc.not_equal(now, then), one_missing))
+    return differs

@@ -1,0 +1,221 @@
+"""`index build`, `index add` and `index remove`."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import get_args
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dermray.console import counted, duration, progress, say
+from dermray.data.table_options import Tables
+from dermray.errors import UserError, suggestion
+from dermray.model.folder import SPEC_FILE, Model, ModelSource, open_model
+from dermray.results import Results, open_results
+from dermray.retrieval import erasure
+from dermray.retrieval.draft import Batch, Draft
+from dermray.retrieval.filters import Filter, Where
+from dermray.retrieval.index import as_stored
+from dermray.retrieval.intake import DESCRIPTION, plan_intake
+from dermray.retrieval.manifest import IndexManifest, Metric, read_index_manifest
+from dermray.storage import Location
+from dermray.store import Writer
+
+Folder = str | os.PathLike[str] | Location
+Names = str | Sequence[str]
+
+
+@dataclass(frozen=True)
+class IndexSummary:
+    cases: int  # now in the index
+    added: int = 0
+    revised: int = 0  # cases whose records changed
+    removed: int = 0
+    recall: float = 1.0  # measured, of the true ten nearest; 1 while search is exact
+
+
+def build_index(
+    results: Folder | Results,
+    out: Folder,
+    tables: Tables | None = None,
+    *,
+    where: Where = None,
+    metric: Metric = "cosine",
+    model: ModelSource | None = None,
+    replace: bool = False,
+) -> IndexSummary:
+    """Index the images of RESULTS, with the diagnoses, tags and metadata that `tables` record.
+
+    Args:
+        where: take only the images that match. Any column of the tables will do.
+        model: the model that scored RESULTS, if it is no longer where it was.
+        replace: start an index afresh though it holds other RESULTS. What was erased stays so.
+    """
+    started = time.monotonic()
+    if metric not in get_args(Metric):
+        raise UserError(f"There is no metric {metric!r}. {suggestion(metric, get_args(Metric))}")
+    scored, wanted = _indexable(results), Filter.parse(where)
+    opened = _model_of(scored, model)
+    with Writer(Location.of(out), IndexManifest) as store:
+        before = store.manifest
+        if before and not replace and before.sources.keys() != {scored.manifest.id}:
+            raise UserError(
+                f"{out} is an index of other results. Use `dermray index add` to extend it, "
+                "--replace to start it afresh, or another --out."
+            )
+        manifest = IndexManifest(
+            metric=metric,
+            model=opened.spec,
+            model_folder=f"_model-{store.new_name()}",
+            erased_file=before and before.erased_file,
+        )
+        draft = Draft(store, manifest)
+        added, _, _ = _take_in(draft, scored, tables, wanted)
+        if not added:
+            raise UserError(f"{scored.folder} has no image to index{_matching(wanted)}.")
+        copy = store.folder / manifest.model_folder
+        for name in opened.spec.files():
+            (copy / name).write_bytes(opened.read(name))
+        (copy / SPEC_FILE).write_bytes(opened.spec.model_dump_json(indent=1).encode())
+        return _finish(draft, out, started, added=added)
+
+
+def add_to_index(
+    index: Folder, results: Folder | Results, tables: Tables | None = None, *, where: Where = None
+) -> IndexSummary:
+    """Bring an index up to date with RESULTS: new images, changed records, and pruned images.
+
+    A case keeps what today's tables do not mention. Without `where`, the conditions last given
+    for this RESULTS hold.
+    """
+    started, scored = time.monotonic(), _indexable(results)
+    with _drafting(index) as draft:
+        draft.manifest.require_model(scored.spec, Location.of(index), str(scored.folder))
+        wanted = Filter.parse(where)
+        if not wanted and (wanted := Filter.parse(draft.manifest.sources.get(scored.manifest.id))):
+            say(f"Taking only images{_matching(wanted)}, as before. Give --where to change that.")
+        added, revised, removed = _take_in(draft, scored, tables, wanted)
+        return _finish(draft, index, started, added=added, revised=revised, removed=removed)
+
+
+def remove_from_index(
+    index: Folder, *, images: Names = (), lesions: Names = (), patients: Names = ()
+) -> IndexSummary:
+    """Erase cases with their vectors and thumbnails, so that no later `add` brings them back."""
+    started = time.monotonic()
+    if not (images or lesions or patients):
+        raise UserError("Say what to remove: --image, --lesion or --patient.")
+    with _drafting(index) as draft:
+        records, erased = draft.records, draft.erased
+        leaving = np.zeros(len(records), bool)
+        for names, find in [
+            (images, erasure.image_rows),
+            (lesions, erasure.lesion_rows),
+            (patients, erasure.patient_rows),
+        ]:
+            for name in [names] if isinstance(names, str) else names:
+                leaving[rows := find(records, str(name))] = True
+                cases = records.take(rows)
+                erased = erased.with_images(cases)
+                if find is not erasure.image_rows:
+                    erased = erased.with_lesions(cases)
+                if find is erasure.patient_rows:
+                    erased = erased.with_patients(cases)
+        draft.erased = erased
+        draft.drop(leaving)
+        return _finish(draft, index, started, removed=int(leaving.sum()))
+
+
+@contextmanager
+def _drafting(index: Folder) -> Iterator[Draft]:
+    folder = Location.of(index)
+    read_index_manifest(folder)  # before the lock, which would make a folder out of a typing slip
+    with Writer(folder, IndexManifest) as store:
+        try:
+            yield Draft(store, read_index_manifest(folder))
+        except FileNotFoundError as error:
+            raise UserError(
+                f"{error.filename or error} is missing or damaged. "
+                "Copy the whole index again, or rebuild it."
+            ) from None
+
+
+def _indexable(source: Folder | Results) -> Results:
+    results = open_results(source)
+    if results.manifest.out_of_fold:
+        raise UserError(
+            f"{results.folder} holds the answers of several folds' models, whose embeddings do "
+            "not compare. Score the images with one model, and index those results."
+        )
+    return results
+
+
+def _model_of(results: Results, given: ModelSource | None) -> Model:
+    name = results.manifest.model_name
+    fix = "Give that model with --model."
+    try:
+        model = open_model(given or name)
+    except UserError:
+        if given:
+            raise
+        raise UserError(f"The model that scored {results.folder} has left {name}. {fix}") from None
+    if model.spec.embedding_fingerprint != results.spec.embedding_fingerprint:
+        raise UserError(
+            f"{model.folder or name} is not the model that scored {results.folder}. {fix}"
+        )
+    return model
+
+
+def _take_in(
+    draft: Draft, results: Results, tables: Tables | None, where: Filter
+) -> tuple[int, int, int]:
+    """Returns how many cases were added, revised and removed."""
+    intake = plan_intake(results, tables or Tables(), where, draft.records, draft.erased)
+    draft.manifest.sources = draft.manifest.sources | {results.manifest.id: where.texts}
+    draft.revise(intake.revised_at, intake.revised)
+    draft.drop(intake.leaving)
+    if len(intake.new):
+        draft.append(_batches(results, intake.new, draft.manifest))
+    return len(intake.new), len(intake.revised), int(intake.leaving.sum())
+
+
+def _batches(results: Results, new: pa.Table, manifest: IndexManifest) -> Iterator[Batch]:
+    """The new cases with their vectors and thumbnails, from only the parts that hold them."""
+    rows, start = new["row"].to_numpy(), 0
+    with progress("Indexing", len(new), "cases") as advance:
+        for part in results.manifest.parts:
+            first, last = rows.searchsorted([start, start + part.rows])
+            if first < last:
+                found = results.read_part(part, ["embedding", "thumbnail"])
+                found = found.take(rows[first:last] - start)
+                embeddings = pc.list_flatten(found["embedding"]).to_numpy().reshape(len(found), -1)
+                yield (
+                    new.select([*DESCRIPTION, "digest"]).slice(first, last - first),
+                    as_stored(embeddings, manifest),
+                    found["thumbnail"].fill_null(b"").to_pylist(),
+                )
+                advance(len(found))
+            start += part.rows
+
+
+def _matching(where: Filter) -> str:
+    return f" with {' and '.join(where.texts)}" if where else ""
+
+
+def _finish(draft: Draft, index: Folder, started: float, **changes: int) -> IndexSummary:
+    manifest, labels = draft.commit(), draft.records["label"]
+    recall = manifest.compression.tuning.recall if manifest.compression else 1.0
+    done = ", ".join(f"{verb} {count:,}" for verb, count in changes.items() if count)
+    search = (
+        f"compressed, with a measured recall of {recall:.3f}" if manifest.compression else "exact"
+    )
+    say(
+        f"{done.capitalize() or 'Nothing changed'} in {duration(time.monotonic() - started)}. "
+        f"{index} holds {counted(manifest.rows, 'case')}, {len(labels) - labels.null_count:,} "
+        f"with a recorded diagnosis. Search is {search}."
+    )
+    return IndexSummary(manifest.rows, recall=recall, **changes)
