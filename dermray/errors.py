@@ -12,6 +12,14 @@ class ImageError(UserError):
     """A file that is not a usable image. Trying the same bytes again will not help."""
 
 
+class NotAnImageError(ImageError):
+    """A file of no known image format."""
+
+
+class OversizeImageError(ImageError):
+    """An image with more bytes or pixels than the limits allow."""
+
+
 class StorageError(UserError):
     """A disk or object store failed to answer. Trying again later may help."""
 

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from dermray.data.limits import MAX_PIXELS, check_bytes, check_pixels
-from dermray.errors import ImageError
+from dermray.errors import ImageError, NotAnImageError, OversizeImageError
 
 # Pillow's own limit is lower than ours, and a phone's 200-megapixel photo would trip it.
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
@@ -218,12 +218,12 @@ def _image_faults() -> Iterator[None]:
     except (ImageError, MemoryError):
         raise
     except UnidentifiedImageError:
-        raise ImageError(
+        raise NotAnImageError(
             "the file is not a JPEG, PNG, WebP, TIFF, BMP, HEIC or DICOM image, "
             "or its header is damaged"
         ) from None
     except Image.DecompressionBombError:
-        raise ImageError(
+        raise OversizeImageError(
             f"the image is over the limit of {MAX_PIXELS // 10**6} megapixels"
         ) from None
     except Exception as error:  # decoders raise nearly anything at a damaged file
