@@ -1,7 +1,9 @@
 """Images joined with what the user's tables say about them: one row, or case, for each image."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from hashlib import sha256
 
 import numpy as np
 import pandas as pd
@@ -19,7 +21,7 @@ from dermray.data.matching import Pairs, match_ids, match_names
 from dermray.data.records import TAG_SEPARATOR, Records, read_records
 from dermray.data.table_options import KINDS, Tables
 from dermray.data.tables import read_tables
-from dermray.errors import UserError, suggestion
+from dermray.errors import ImageError, UserError, suggestion
 
 __all__ = ["Tables", "read_cases"]
 
@@ -56,7 +58,7 @@ def read_cases(
 
     Args:
         images: `path` and `image_id`, and if they are known `source`, `lesion_id`, `patient_id`
-            and `sha256`. With hashes, one id may name several identical files.
+            and `sha256`. With hashes, or a whole listing, an id may name identical files.
         folder_labels: take classes from folder names, if no table gives labels or tags, and the
             split from folders named train, val and test.
         extra: further columns of the tables to keep, as text.
@@ -71,6 +73,9 @@ def read_cases(
             files[name] = pd.Series(images[name].cast(pa.large_string()), dtype="str")
         elif name != "sha256":
             files[name] = _missing(len(files), "str")
+    # Only for truth: scoring must not read an archive's files just to join its metadata.
+    if (tables.labels or tables.tags) and "file" in images.column_names and "sha256" not in files:
+        files["sha256"] = _hashes_of_likely_copies(images, files["image_id"])
     cases = pd.DataFrame({name: _missing(len(files), t) for name, t in CASE_COLUMNS.items()})
     label_map = read_label_map(tables.label_map) if tables.label_map else {}
     joined, cases["lesion_id"], cases["patient_id"] = _join(_read(tables, label_map), files)
@@ -110,6 +115,19 @@ def _folder_claims(folders: pd.Series, label_map: dict[str, str]) -> Claims:
     if labelled := names.count():
         say(f"Labels from folder names, for {labelled:,} of {counted(len(names), 'image')}.")
     return Claims("folders", names, np.arange(len(names)))
+
+
+def _hashes_of_likely_copies(listing: pa.Table, ids: pd.Series) -> pd.Series:
+    """Hash the files whose namesakes all have one size, so that a row can name them together."""
+    from dermray.data.sources import image_files
+
+    hashes = np.full(len(ids), None)
+    sizes = pd.Series(listing["size"].to_numpy())[ids.duplicated(keep=False)]
+    rows = sizes.index[sizes.groupby(ids[sizes.index]).transform("nunique") == 1].to_numpy()
+    for row, file in zip(rows, image_files(listing.take(rows)), strict=True):
+        with suppress(ImageError):
+            hashes[row] = sha256(file.read()).hexdigest()
+    return pd.Series(hashes, dtype="str")
 
 
 def _missing(length: int, dtype: str) -> pd.Series:

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dermray.data.cases import Tables, read_cases
+from dermray.data.sources import open_sources
 from dermray.errors import UserError
 
 
@@ -240,6 +241,17 @@ def test_one_photo_in_two_places_takes_one_row(join):
     assert join(isic, labels="image,dx / ISIC_0000001,nv")["label"] == ["nv", "nv"]
     copies = listing("x/1.jpg y/1.jpg", sha256=["f", "f"])
     assert join(copies, labels="image,dx / 1,nv")["label"] == ["nv", "nv"]
+
+
+def test_namesakes_in_a_listing_share_a_row_only_if_their_bytes_are_equal(join, tmp_path):
+    for source in ("north", "south"):
+        (tmp_path / source).mkdir()
+        (tmp_path / source / "copy.jpg").write_text("same")
+        (tmp_path / source / "other.jpg").write_text(source)
+    with open_sources([tmp_path / "north", tmp_path / "south"]) as images:
+        assert join(images, labels="image,dx / copy,nv")["label"] == ["nv", None] * 2
+        with pytest.raises(UserError, match="'other' fits 2 files"):
+            join(images, labels="image,dx / other,nv")
 
 
 def test_equal_names_in_two_sources_go_by_the_rows_source(join):
