@@ -34,6 +34,20 @@ _PUBLIC = {
     "load": "model.predictor",
     "ScoreSummary": "pipelines.score",
     "score": "pipelines.score",
+    "Evaluation": "pipelines.evaluation.record",
+    "evaluate": "pipelines.evaluate",
+    "export": "pipelines.export",
+    "Index": "retrieval.index",
+    "IndexSummary": "retrieval.update",
+    "Neighbor": "retrieval.neighbors",
+    "Similar": "retrieval.query",
+    "Vote": "retrieval.neighbors",
+    "add_to_index": "retrieval.update",
+    "build_index": "retrieval.update",
+    "open_index": "retrieval.index",
+    "remove_from_index": "retrieval.update",
+    "search": "retrieval.query",
+    "serve": "serving.server",
     "ImageError": "errors",
     "Tables": "data.table_options",
     "UserError": "errors",
@@ -53,8 +67,22 @@ if TYPE_CHECKING:
     from dermray.model.predictor import Prediction as Prediction
     from dermray.model.predictor import Predictor as Predictor
     from dermray.model.predictor import load as load
+    from dermray.pipelines.evaluate import evaluate as evaluate
+    from dermray.pipelines.evaluation.record import Evaluation as Evaluation
+    from dermray.pipelines.export import export as export
     from dermray.pipelines.score import ScoreSummary as ScoreSummary
     from dermray.pipelines.score import score as score
+    from dermray.retrieval.index import Index as Index
+    from dermray.retrieval.index import open_index as open_index
+    from dermray.retrieval.neighbors import Neighbor as Neighbor
+    from dermray.retrieval.neighbors import Vote as Vote
+    from dermray.retrieval.query import Similar as Similar
+    from dermray.retrieval.query import search as search
+    from dermray.retrieval.update import IndexSummary as IndexSummary
+    from dermray.retrieval.update import add_to_index as add_to_index
+    from dermray.retrieval.update import build_index as build_index
+    from dermray.retrieval.update import remove_from_index as remove_from_index
+    from dermray.serving.server import serve as serve
     from dermray.training.ensemble import ensemble as ensemble
     from dermray.training.train import train as train
 

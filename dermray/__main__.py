@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import dermray
-from dermray.cli import download, explain, labels, score, train
+from dermray.cli import download, evaluate, explain, index, labels, score, serve, train
 from dermray.console import console
 from dermray.errors import UserError
 
@@ -22,7 +22,17 @@ app.command()(download.download)
 app.command()(train.train)
 app.command()(train.ensemble)
 app.command()(score.score)
+app.command()(evaluate.evaluate)
+app.command()(evaluate.export)
 app.command()(explain.explain)
+app.command()(index.search)
+app.command()(serve.serve)
+
+index_app = typer.Typer(no_args_is_help=True, help="Build and update an index of similar cases.")
+index_app.command()(index.build)
+index_app.command()(index.add)
+index_app.command()(index.remove)
+app.add_typer(index_app, name="index")
 
 labels_app = typer.Typer(no_args_is_help=True, help="Reconcile the label names of several sources.")
 labels_app.command()(labels.merge)

@@ -1,0 +1,113 @@
+"""Time and peak memory of `dermray evaluate --report`: `python -m benchmarks.evaluation`."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+CLASSES = ("akiec", "bcc", "bkl", "df", "mel", "nv", "vasc")
+SHARES = (0.03, 0.05, 0.11, 0.01, 0.11, 0.675, 0.015)
+SITES = ("back", "face", "abdomen", "hand", "thigh", "genital", "acral", None)
+PART_ROWS = 4096
+
+
+def write_inputs(folder: Path, rows: int, tags: int) -> None:
+    """Made-up RESULTS in parts of the usual size, and their truth in another order."""
+    import numpy as np
+    import pandas as pd
+    import pyarrow as pa
+    from pyarrow import csv
+
+    from dermray.model.spec import BackboneSpec, Member, ModelSpec
+    from dermray.results import ResultsManifest, write_results
+    from dermray.storage import Location
+
+    random = np.random.default_rng(0)
+    lesions = random.integers(rows * 3 // 4, size=rows)
+    labels = random.choice(len(CLASSES), rows, p=SHARES)[lesions]
+    ids = pd.Series([f"photo_{n:07}" for n in range(rows)])
+    odds = np.exp(2 * random.normal(size=(rows, len(CLASSES))) + 4 * np.eye(len(CLASSES))[labels])
+    names = [f"sign{n}" for n in range(tags)]
+    tagged = random.random((rows, tags), np.float32) < 0.07
+    confidences = 0.4 * tagged + 0.6 * random.random((rows, tags), np.float32)
+    on = confidences > 0.58
+    known = pa.table(
+        {
+            "path": "images/" + ids + ".jpg",
+            "image_id": ids,
+            "sha256": [random.bytes(32).hex() for _ in range(rows)],
+            "status": ["ok"] * rows,
+            "split": ["unseen"] * rows,
+            "tags": pa.ListArray.from_arrays(
+                np.r_[0, on.sum(axis=1).cumsum()],
+                pa.array(names, pa.string()).take(on.nonzero()[1]),
+            ),
+            **{f"prob_{c}": odds[:, n] / odds.sum(axis=1) for n, c in enumerate(CLASSES)},
+            **{f"tag_{name}": confidences[:, n] for n, name in enumerate(names)},
+        }
+    )
+    backbone = BackboneSpec.model_validate(
+        {"name": "none", "color_constancy": False, "mean": (), "std": (), "pooled": True}
+        | {"image_size": 1, "width": 1, "gflops": 0}
+    )
+    spec = ModelSpec(members=(Member(backbone=backbone),), views=(), classes=CLASSES, tags=names)
+    settings = ResultsManifest(model=spec, model_name="made-up", views=1, precision="fp32")
+    with write_results(Location.of(folder / "results"), settings) as writer:
+        schema = writer.results.schema
+        table = pa.concat_tables(
+            [schema.empty_table(), known.cast(pa.schema(map(schema.field, known.column_names)))],
+            promote_options="default",
+        )
+        for start in range(0, rows, PART_ROWS):
+            writer.add(table.slice(start, PART_ROWS))
+    truth = pa.table(
+        {
+            "image": ids,
+            "dx": np.take(CLASSES, labels),
+            "lesion_id": "L" + pd.Series(lesions).astype("str"),
+            "patient_id": "P" + pd.Series(lesions // 3).astype("str"),
+            "age": 5 * (lesions // 3 % 18),
+            "sex": np.take(["male", "female"], lesions // 3 % 2),
+            "site": np.take(SITES, lesions % len(SITES)),
+            "fitzpatrick": 1 + lesions // 6 % 6,
+            **{name: tagged[:, n].astype("int8") for n, name in enumerate(names)},
+        }
+    )
+    csv.write_csv(truth.take(random.permutation(rows)), folder / "truth.csv")
+
+
+def measure(rows: int, tags: int) -> str:
+    with TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        with ProcessPoolExecutor(1) as apart:  # a child's peak memory starts from its parent's
+            apart.submit(write_inputs, folder, rows, tags).result()
+        command = [sys.executable, "-m", "dermray", "evaluate", "results", "--labels", "truth.csv"]
+        command += ["--tags", "truth.csv"] if tags else []
+        command += ["--by", "fitzpatrick", "--json", "--report", "report.html"]
+        start = time.perf_counter()
+        with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE) as process:
+            assert process.stdout
+            found = json.load(process.stdout)
+            peak = os.wait4(process.pid, 0)[2].ru_maxrss * 1024 / 1e9
+        seconds = time.perf_counter() - start
+    assert found["n"] == rows
+    assert found["intervals"]["tag_map" if tags else "bmca"]
+    return f"{rows:10,} {tags:5} {len(found['subgroups']):10} {seconds:7.1f} s {peak:6.2f} GB"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
+    parser.add_argument("--tags", type=int, nargs="+", default=[0, 23])
+    arguments = parser.parse_args()
+    lines = [measure(rows, tags) for tags in arguments.tags for rows in arguments.rows]
+    print(f"{'rows':>10} {'tags':>5} {'subgroups':>10} {'time':>9} {'memory':>9}", *lines, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+"""The rows of RESULTS beside the truth, and which of them the model has seen."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import pyarrow.compute as pc
+
+from dermray.data.cases import CASE_COLUMNS, Tables, read_cases
+from dermray.data.columns import columns_named
+from dermray.data.groups import group_ids
+from dermray.data.tables import read_table
+from dermray.errors import UserError
+from dermray.model.folder import STARTER, Model
+from dermray.model.membership import Membership
+from dermray.pipelines import isic
+from dermray.results import Results
+from dermray.storage import Location
+
+SEEN = ("train", "validation")
+
+_IDS = ["lesion_id", "patient_id"]
+_KEYS = ["path", "image_id", "sha256", *_IDS]
+_DESCRIBED = ["age", "sex", "site"]
+
+
+def scored_cases(
+    results: Results, tables: Tables, asked: Sequence[str], notes: list[str]
+) -> pd.DataFrame:
+    """The tables' account of each row, and where they are silent, that of RESULTS.
+
+    Beside the columns of `read_cases` and those `asked` for, it has `_split` (the model's),
+    `_seen`, `_scored`, `_weight` and `_group`. Caveats are added to `notes`.
+    """
+    stored = results.read([*_KEYS, *_DESCRIBED, "split", "status", "unfamiliar"])
+    extra = [name for name in asked if name != "unfamiliar"]
+    if any(columns_named(read_table(path), isic.WEIGHT_COLUMN) for path in tables.paths("labels")):
+        extra.append(isic.WEIGHT_COLUMN)
+    cases = read_cases(stored.select(_KEYS), tables, folder_labels=True, extra=extra)
+    rows = stored.to_pandas()
+    for name in set(extra) - set(CASE_COLUMNS):  # a column of numbers with blanks saves 2 as 2.0
+        cases[name] = cases[name].str.replace(r"^(\d+)[.,]0+$", r"\1", regex=True)
+    for name in _DESCRIBED:
+        cases[name] = cases[name].fillna(rows[name])
+    if cases["split"].isna().all():
+        cases["split"] = rows["split"]
+    verdicts = cases["malignant"].map({True: "malignant", False: "benign"}).astype("str")
+
+    # Numbered in the order of their paths, so that intervals do not depend on the order of rows.
+    by_path = pc.sort_indices(stored["path"]).to_numpy()
+    groups = group_ids(cases[_IDS].assign(sha256=rows["sha256"]))
+    groups[by_path] = pd.factorize(groups[by_path])[0]
+    seen = rows["split"].isin(SEEN).to_numpy() | _seen_by_id(results, cases, rows, notes)
+    return cases.assign(
+        path=rows["path"],
+        label=cases["label"].fillna(verdicts),
+        unfamiliar=rows["unfamiliar"].map({True: "yes", False: "no"}).astype("str"),
+        sha256=rows["sha256"],
+        _split=rows["split"],
+        _seen=np.isin(groups, groups[seen]),
+        _scored=rows["status"] == "ok",
+        _weight=_weights(cases.get(isic.WEIGHT_COLUMN), rows),
+        _group=groups,
+    )
+
+
+def _seen_by_id(
+    results: Results, cases: pd.DataFrame, rows: pd.DataFrame, notes: list[str]
+) -> np.ndarray:
+    """Ask the model about the lesions and patients that `score` was not told of."""
+    spec, seen = results.spec, np.zeros(len(cases), bool)
+    is_new = (cases[_IDS].notna() & cases[_IDS].ne(rows[_IDS])).any(axis=1).to_numpy()
+    if not spec.split_sha256 or results.manifest.out_of_fold or not is_new.any():
+        return seen
+    name = results.manifest.model_name
+    try:
+        folder = Location.of(STARTER if name == "starter" else name)
+        membership = Membership.unpack(Model(spec, folder).read(spec.split_file))
+    except UserError:
+        notes.append(
+            f"The model is no longer at {name}, so other photos of the lesions that it was trained "
+            "on may be counted. To rule that out, score again with --metadata."
+        )
+        return seen
+    pairs = list(zip(*(cases[name][is_new].fillna("").tolist() for name in _IDS), strict=True))
+    known = {pair for pair in set(pairs) if membership.split_of(None, *pair) in SEEN}
+    seen[is_new] = [pair in known for pair in pairs]
+    return seen
+
+
+def _weights(written: pd.Series | None, rows: pd.DataFrame) -> np.ndarray:
+    weights = np.ones(len(rows))
+    if written is not None:
+        numbers = pd.to_numeric(written.fillna("1").str.replace(",", "."), errors="coerce")
+        if (bad := ~numbers.between(0, np.inf, inclusive="left")).any():
+            raise UserError(
+                f"The {isic.WEIGHT_COLUMN} of {rows['path'][bad.idxmax()]} is "
+                f"{written[bad.idxmax()]!r}. Give a number, 0 or more."
+            )
+        weights = numbers.to_numpy(float)
+    return np.where(rows["image_id"] == isic.UNSCORED_IMAGE, 0, weights)

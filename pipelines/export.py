@@ -1,0 +1,110 @@
+"""RESULTS as a flat table, or as a submission to the ISIC challenge."""
+
+import codecs
+import io
+import os
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from dermray.console import counted, say
+from dermray.data.diagnoses import map_to_classes
+from dermray.errors import UserError
+from dermray.pipelines import isic
+from dermray.results import Results, open_results, results_schema
+from dermray.storage import Location
+from dermray.storage_outputs import check_output, write_output
+
+# A spreadsheet set to other separators starts a new cell at a semicolon, a tab or a new line.
+_FORMULA = r"(^|[;\t\r\n])([\s\"]*[=+\-@])"
+
+
+def export(
+    results: str | os.PathLike[str] | Results,
+    out: str | os.PathLike[str],
+    *,
+    format: Literal["csv", "isic"] = "csv",
+    year: int | None = None,
+) -> Location:
+    """Write a CSV file with one row for each image, in the order of their paths.
+
+    Args:
+        format: `csv` has every column but the embedding and `phash`; `isic` is a submission.
+        year: the challenge, 2018 or 2019. By default 2019 if the model has SCC or UNK.
+    """
+    if format not in ("csv", "isic"):
+        raise UserError(f"There is no format {format!r}. Choose csv or isic.")
+    if year is not None and (format != "isic" or year not in isic.CLASSES):
+        raise UserError("--year goes with --format isic, and is 2018 or 2019.")
+    check_output(out)
+    stored = open_results(results)
+    data = _flat(stored) if format == "csv" else _submission(stored, year)
+    location = write_output(out, data)
+    say(f"Wrote {counted(len(stored), 'row')} to {out}.")
+    return location
+
+
+def _flat(results: Results) -> bytes:
+    names = [n for n in results_schema(results.spec).names if n not in ("embedding", "phash")]
+    table = results.read(names).sort_by("path")
+    table = table.set_column(names.index("tags"), "tags", pc.binary_join(table["tags"], "|"))
+    cells = [_as_text(column) if column.type == pa.string() else column for column in table.columns]
+    buffer = io.BytesIO()
+    csv.write_csv(pa.table(cells, _as_text(pa.array(names)).to_pylist()), buffer)
+    data = buffer.getvalue()
+    return data if data.isascii() else codecs.BOM_UTF8 + data  # else Excel misreads the accents
+
+
+def _as_text(cells: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """An apostrophe keeps a spreadsheet from running a cell as a formula."""
+    return pc.replace_substring_regex(cells, _FORMULA, r"\1'\2")
+
+
+def _submission(results: Results, year: int | None) -> bytes:
+    classes = pd.Series(results.spec.classes, dtype="str")
+    if year is None:
+        year = 2019 if map_to_classes(classes, ["SCC", isic.UNKNOWN]).notna().any() else 2018
+    columns, homes = isic.CLASSES[year], _homes(classes, year)
+    names = [f"prob_{name}" for name in classes]
+    rows = (
+        results.read(["path", "image_id", "status", "novelty", *names]).sort_by("path").to_pandas()
+    )
+    if (twins := rows["image_id"].duplicated(keep=False)).any():
+        first, second = rows["path"][rows["image_id"] == rows["image_id"][twins.idxmax()]][:2]
+        raise UserError(
+            f"{first} and {second} have one name, and a submission knows images by name alone. "
+            "Score a folder that holds just the challenge's images."
+        )
+    scores = rows[names].to_numpy(np.float32)
+    scores = np.column_stack([scores[:, homes == column].sum(axis=1) for column in columns])
+    if isic.UNKNOWN in columns and not (homes == isic.UNKNOWN).any():
+        scores = isic.with_unknown(scores[:, :-1], rows["novelty"].to_numpy())
+    if failed := np.count_nonzero(errors := rows["status"] != "ok"):
+        scores[errors] = 1 / len(columns)
+        say(f"{counted(failed, 'image')} with an error got equal probabilities, a wrong answer.")
+    ids = pd.Index(_as_text(pa.array(rows["image_id"], pa.string())).to_pandas(), name="image")
+    # pandas writes 0 as 0.0, and the official scorer refuses a column of whole numbers.
+    return pd.DataFrame(scores.clip(0, 1), ids, columns).to_csv(lineterminator="\n").encode()
+
+
+def _homes(classes: pd.Series, year: int) -> np.ndarray:
+    """The submission's column for each of the model's classes, or "" where it has none."""
+    columns = isic.CLASSES[year]
+    homes = map_to_classes(classes, columns)
+    if year == 2019:  # which parts AKIEC into AK and SCC
+        homes = homes.mask(homes.isna() & map_to_classes(classes, ["AKIEC"]).notna(), "AK")
+    if homes.isna().all():
+        raise UserError(
+            f"The model has none of the classes of ISIC {year}: {', '.join(columns)}. "
+            "Use --format csv, or score with a dermoscopy model."
+        )
+    if homes.isna().any():
+        fate = "count as UNK" if year == 2019 else "are left out"
+        say(f"Classes that ISIC {year} lacks {fate}: {', '.join(classes[homes.isna()])}.")
+    if empty := [name for name in columns if name not in (*homes.dropna(), isic.UNKNOWN)]:
+        say(f"The model has no class for {', '.join(empty)}, so that is 0 throughout.")
+    return homes.fillna(isic.UNKNOWN if year == 2019 else "").to_numpy()

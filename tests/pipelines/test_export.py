@@ -1,0 +1,93 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import dermray
+from dermray import UserError
+from tests.conftest import run_dermray
+from tests.pipelines.answers import HAM, write_answers
+
+RISING = np.arange(1, 8) / 28
+
+
+@pytest.fixture
+def exported(tmp_path):
+    def run(classes, probabilities, stored=None, **options):
+        results = write_answers(tmp_path / "results", classes, probabilities, **(stored or {}))
+        return pd.read_csv(dermray.export(results, tmp_path / "out.csv", **options).path)
+
+    return run
+
+
+def test_the_flat_table_keeps_every_value_in_the_order_of_paths(exported, tmp_path):
+    stored = {
+        "path": ['b, "é".jpg', "a.jpg"],
+        "tags": [["Scale", "Ulcer"], None],
+        "embedding": [[1.0, 2.0], None],
+    }
+    table = exported(("mel", "nv"), [[0.123456789, 0.9], [np.nan] * 2], stored)
+    assert table["path"].tolist() == ["a.jpg", 'b, "é".jpg']
+    assert np.float32(table["prob_mel"][1]) == np.float32(0.123456789)
+    assert table["tags"][1] == "Scale|Ulcer"
+    assert "embedding" not in table
+    assert (tmp_path / "out.csv").read_bytes().startswith(b"\xef\xbb\xbf")
+
+
+def test_no_cell_is_a_formula(exported):
+    typed = ["=1+1", "+1", "-1", "@SUM(A1)", " =1", "a;=1", "a\n=1", "a-b=c"]
+    table = exported(("mel",), np.ones((8, 1)), {"lesion_id": typed})
+    assert table["lesion_id"].tolist() == [
+        *(f"'{t}" for t in typed[:5]),
+        "a;'=1",
+        "a\n'=1",
+        "a-b=c",
+    ]
+
+
+def test_a_2018_submission_has_the_challenges_columns_as_floats(exported):
+    stored = {"status": ["ok", "error"]}
+    table = exported(HAM, [RISING, [np.nan] * 7], stored, format="isic").set_index("image")
+    assert table.columns.tolist() == ["MEL", "NV", "BCC", "AKIEC", "BKL", "DF", "VASC"]
+    assert table.loc["ISIC_0000000"].tolist() == pytest.approx(np.array([5, 6, 2, 1, 3, 4, 7]) / 28)
+    assert table.loc["ISIC_0000001"].tolist() == pytest.approx([1 / 7] * 7)
+
+
+def test_unk_rises_with_novelty_and_wins_just_for_unfamiliar_images(exported):
+    stored = {"novelty": [0.2, 1.0, 1.001, 3.0]}
+    table = exported(HAM, [RISING] * 4, stored, format="isic", year=2019).set_index("image")
+    assert table.idxmax(axis=1).tolist() == ["VASC", "VASC", "UNK", "UNK"]
+    assert (table["UNK"].diff()[1:] > 0).all()
+    assert table.sum(axis=1).tolist() == pytest.approx([1] * 4)
+    assert (table["AK"] > 0).all()
+    assert (table.dtypes == "float64").all()  # SCC too, which is all zeros
+
+
+def test_a_models_own_unk_is_used_and_chooses_the_year(exported):
+    table = exported(("nevus", "UNK"), [[0.75, 0.25]], {"novelty": [5.0]}, format="isic")
+    assert (table["NV"][0], table["UNK"][0], table["SCC"][0]) == (0.75, 0.25, 0)
+
+
+@pytest.mark.parametrize(
+    ("classes", "options", "message"),
+    [
+        (("mel",), {"format": "isic"}, "a/x.jpg and b/x.jpg have one name"),
+        (("eczema",), {"format": "isic"}, "none of the classes of ISIC 2018"),
+        (("mel",), {"format": "isic", "year": 2020}, "2018 or 2019"),
+        (("mel",), {"year": 2018}, "goes with --format isic"),
+    ],
+)
+def test_mistakes_are_explained(exported, classes, options, message):
+    stored = {"path": ["a/x.jpg", "b/x.jpg"], "image_id": ["x", "x"]}
+    with pytest.raises(UserError, match=message):
+        exported(classes, [[1.0], [1.0]], stored, **options)
+
+
+@pytest.mark.slow
+def test_the_command_replaces_its_own_file_but_not_an_edited_one(tmp_path):
+    results, out = write_answers(tmp_path / "results", HAM, [RISING]), tmp_path / "out.csv"
+    assert run_dermray("export", results, "--out", out).returncode == 0
+    assert run_dermray("export", results, "--format", "isic", "--out", out).returncode == 0
+    assert out.read_text().startswith("image,MEL,")
+    out.write_text("my notes")
+    assert run_dermray("export", results, "--out", out).returncode == 2
+    assert out.read_text() == "my notes"
