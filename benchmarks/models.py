@@ -1,4 +1,4 @@
-"""Classifiers to time: published backbones under a random head, which costs what a real one does."""
+"""Classifiers to time: published backbones under a random head, which costs the same as any."""
 
 import numpy as np
 

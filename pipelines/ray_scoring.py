@@ -1,6 +1,7 @@
 """Scoring on Ray Data. File lists go out to a pool of actors, and result rows stream back."""
 
 import logging
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -45,13 +46,14 @@ def plan_pool(backend: Backend) -> Pool:
 class _Actor:
     def __init__(
         self,
-        model: "ray.ObjectRef[Model]",
+        model_ref: bytes,
         backend: Backend,
         cpus: int,
         views: Views,
         heatmaps: bool,
     ) -> None:
-        self._scorer = ShardScorer(Predictor(ray.get(model), backend, cpus), views, heatmaps)
+        model = ray.get(ray.cloudpickle.loads(model_ref))
+        self._scorer = ShardScorer(Predictor(model, backend, cpus), views, heatmaps)
 
     def __call__(self, shard: pa.Table) -> pa.Table:
         return self._scorer(shard)
@@ -75,9 +77,14 @@ def score_on_ray(
     dataset.context.print_on_execution_start = False
     # Rows are committed as they come, so Ray must not hold small outputs back to join them.
     dataset.context.target_min_block_size = 0
+    # Each node fetches the model once. Pickling the reference pins it for actors that restart.
+    model_ref = ray.cloudpickle.dumps(ray.put(backend.portable(model)))
+    warnings.filterwarnings(
+        "ignore", "`ray_remote_args` is deprecated"
+    )  # retries have no other way
     scored = dataset.map_batches(
         _Actor,
-        fn_constructor_args=(ray.put(backend.portable(model)), backend, pool.cpus, views, heatmaps),
+        fn_constructor_args=(model_ref, backend, pool.cpus, views, heatmaps),
         batch_size=None,
         batch_format="pyarrow",
         # No upper bound: the pool follows a cluster that grows.

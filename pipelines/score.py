@@ -83,14 +83,16 @@ def score(
         if engine != "local" and has_cluster():
             stack.enter_context(ray_session())
             device = "cuda" if resources().gpus else "cpu"
-        if precision == "auto" and (earlier := read_manifest(folder, ResultsManifest)):
-            precision = earlier.precision  # type: ignore[assignment]
-        backend = choose_backend(opened, runtime, precision, device)
+        # Left to itself, a later run keeps the first one's precision if this machine has it.
+        earlier = read_manifest(folder, ResultsManifest) if precision == "auto" else None
+        backend = choose_backend(
+            opened, runtime, precision, device, earlier.precision if earlier else None
+        )
         settings = ResultsManifest(
             model=opened.spec,
             model_name=model_name(model),
             views=views if opened.spec.predicts else 1,
-            precision=backend.precision,
+            precision=(earlier or backend).precision,
             heatmaps=heatmaps,
         )
         writer = stack.enter_context(write_results(folder, settings))

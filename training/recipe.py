@@ -5,7 +5,8 @@ import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from types import NoneType
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 
@@ -138,7 +139,7 @@ def _read(name: str | os.PathLike[str]) -> dict[str, Any]:
 
 def _blank_to_none(key: str, value: Any) -> Any:
     field = Recipe.model_fields.get(key)
-    optional = field is not None and "None" in str(field.annotation)
+    optional = field is not None and NoneType in get_args(field.annotation)
     if optional and str(value).lower() in ("", "none", "null"):
         return None
     return os.fspath(value) if isinstance(value, os.PathLike) else value

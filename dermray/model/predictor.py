@@ -147,8 +147,6 @@ class Predictor:
             return decode(Location.of(image).read_bytes(), self._short_side)
         except FileNotFoundError:
             raise UserError(f"{image} does not exist.") from None
-        except IsADirectoryError:
-            raise UserError(f"{image} is a folder. Give its files, or use `score`.") from None
         except ImageError as error:
             raise ImageError(f"{image}: {error}") from None
 

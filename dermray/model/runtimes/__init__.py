@@ -86,8 +86,12 @@ def choose_backend(
     runtime: RuntimeName = "auto",
     precision: Precision = "auto",
     device: str | None = None,
+    preferred: str | None = None,
 ) -> Backend:
-    """The fastest backend that fits the request, for `device` or else for this machine."""
+    """The fastest backend that fits the request, for `device` or else for this machine.
+
+    `preferred` is the precision that `auto` takes where it is on offer.
+    """
     for name, value, kind in [
         ("runtime", runtime, RuntimeName),
         ("precision", precision, Precision),
@@ -110,7 +114,8 @@ def choose_backend(
             f"{runtime} has no {precision} arithmetic on this {device.upper()}. "
             f"Choose from: {', '.join(offered)}."
         )
-    return Backend(runtime, device, offered[0] if precision == "auto" else precision)
+    chosen = next(name for name in (precision, preferred, *offered) if name in offered)
+    return Backend(runtime, device, str(chosen))
 
 
 def _converts(model: Model, required: bool) -> bool:

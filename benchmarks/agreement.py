@@ -1,0 +1,90 @@
+"""The agreement gate: `score` against the plain fp32 reference, on images the model never fitted.
+
+python -m benchmarks.agreement MODEL IMAGES LABELS [IMAGES LABELS]... [--views auto 10]
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import dermray
+from dermray import metrics
+from dermray.data.cases import read_cases
+from dermray.data.diagnoses import map_to_classes
+from dermray.data.patient import Patient
+from dermray.data.sources import open_sources
+from dermray.model.folder import open_model, sha256
+from dermray.model.membership import Membership
+from dermray.model.novelty import unit_length
+from tests.model.reference import Reference
+
+
+def held_out(model, sources):
+    """The test and unseen images of each (folder, table), with truth and metadata."""
+    seen, frames = Membership.unpack(model.read(model.spec.split_file)), []
+    for folder, table in sources:
+        with open_sources([folder]) as images:
+            cases = read_cases(images, dermray.Tables(labels=table))
+            cases["file"] = [Path(folder, path) for path in images["path"].to_pylist()]
+        frames.append(cases.astype(object).where(cases.notna(), None))
+    cases = pd.concat(frames, ignore_index=True)
+    splits = [
+        seen.split_of(sha256(case.file.read_bytes()), case.lesion_id, case.patient_id)
+        for case in cases.itertuples()
+    ]
+    cases = cases[np.isin(splits, ["test", "unseen"])]
+    return cases.assign(label=map_to_classes(cases["label"], model.spec.classes)).dropna(
+        subset="label"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("sources", nargs="+")
+    parser.add_argument("--views", nargs="+", default=["auto"])
+    parser.add_argument("--precision", nargs="+", default=["auto"])
+    options = parser.parse_args()
+    model = open_model(options.model)
+    cases = held_out(model, zip(options.sources[::2], options.sources[1::2], strict=True))
+    files, classes = cases["file"].tolist(), model.spec.classes
+    patients = [Patient(case.age, case.sex, case.site) for case in cases.itertuples()]
+    truth = pd.Index(classes).get_indexer(cases["label"])
+    melanoma = classes.index(map_to_classes(pd.Series(["melanoma"]), classes)[0])
+
+    # The reference takes minutes, so it is kept between runs.
+    kept = Path(tempfile.gettempdir(), f"reference-{model.spec.fingerprint}-{len(files)}.npz")
+    if not kept.exists():
+        reference = Reference(model)
+        answers = [reference.predict(f, **vars(p)) for f, p in zip(files, patients, strict=True)]
+        np.savez(kept, *zip(*answers, strict=True))
+    expected, expected_embeddings = np.load(kept).values()
+    called = expected.argmax(axis=1)
+    print(f"{len(files)} images, {(called == melanoma).sum()} melanoma calls")
+    print(f"reference: BMCA {metrics.bmca(truth, expected):.3f}")
+
+    for precision in options.precision:
+        predictor = dermray.load(model, precision=precision)
+        for views in options.views:
+            predictions = predictor.predict(files, patients, views=views)
+            got = np.array([list(p.probabilities.values()) for p in predictions])
+            embeddings = unit_length(np.array([p.embedding for p in predictions]))
+            cosines = (embeddings * unit_length(expected_embeddings)).sum(axis=1)
+            same = got.argmax(axis=1) == called
+            print(
+                f"{predictor.backend}, views {views}: "
+                f"{np.mean([p.views for p in predictions]):.2f} spent, "
+                f"same label {same.mean():.2%}, "
+                f"melanoma kept {same[called == melanoma].mean():.2%}, "
+                f"AUC {metrics.mean_auc(truth, got) - metrics.mean_auc(truth, expected):+.4f}, "
+                f"BMCA {metrics.bmca(truth, got):.3f}, "
+                f"cosine mean {cosines.mean():.5f} least {cosines.min():.5f}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""Tag thresholds, the stopping rule, novelty and split membership."""
+
+import numpy as np
+import pytest
+
+from dermray.model.folder import open_model
+from dermray.model.membership import Membership
+from dermray.model.novelty import UNFAMILIAR, fit_novelty
+from dermray.model.spec import StoppingRule
+from dermray.model.stopping import is_settled
+from dermray.model.thresholds import fit_frequency_threshold, fit_linear_threshold, tag_thresholds
+
+
+def test_the_linear_threshold_follows_each_images_own_level():
+    random = np.random.default_rng(0)
+    truth = random.permuted(np.tile([True] * 2 + [False] * 4, (400, 1)), axis=1)
+    confidences = random.uniform(0, 0.75, (400, 1)) + 0.2 * truth  # no fixed threshold can do this
+    function = fit_linear_threshold(confidences, truth)
+    assert np.array_equal(confidences > tag_thresholds(confidences, function), truth)
+
+
+def test_frequency_thresholds_switch_tags_on_as_often_as_they_occur():
+    confidences = np.random.default_rng(0).random((1000, 2)) * [1, 0.01]
+    function = fit_frequency_threshold(confidences, np.array([0.6, 0.05]))
+    switched_on = confidences > tag_thresholds(confidences, function)
+    assert switched_on.mean(axis=0) == pytest.approx([0.6, 0.05], abs=0.002)
+
+
+def test_a_narrow_lead_needs_more_views_than_a_wide_one(tiny_model):
+    rule = StoppingRule(label_margin=1, tag_margin=0)
+    changes = {"stopping": rule, "tags": (), "tag_threshold": None}
+    spec = open_model(tiny_model).spec.model_copy(update=changes)
+    # The lead is log 2 = 0.693; the rule asks 1 after one view and sqrt(8 / 18) = 0.667 after two.
+    means = np.array([[0.6, 0.3, 0.1], [0.9, 0.05, 0.05], [0.45, 0.45, 0.1]])
+    assert is_settled(means, 1, spec).tolist() == [False, True, False]
+    assert is_settled(means, 2, spec).tolist() == [True, True, False]
+    assert is_settled(means, 10, spec).all()
+
+
+def test_novelty_flags_a_direction_that_training_never_took():
+    random = np.random.default_rng(0)
+    train, validation, test = 1 + random.normal(size=(3, 1000, 12)) * ([0.3] * 6 + [0.01] * 6)
+    novelty = fit_novelty(train, validation)
+    assert 0.005 < (novelty(test) > UNFAMILIAR).mean() < 0.05
+    assert (novelty(test + np.eye(12)[-1] * 0.3) > UNFAMILIAR).all()
+
+
+@pytest.mark.parametrize(
+    ("ids", "split"),
+    [
+        (("a", None, None), "train"),
+        (("new", "L", None), "validation"),
+        (("new", None, "P"), "test"),
+        (("new", "1", None), "test"),
+        (("new", "1", "another patient"), "unseen"),
+        (("a", None, "P"), "train"),
+        ((None, None, None), "unseen"),
+    ],
+)
+def test_an_image_is_known_by_its_file_lesion_or_patient(ids, split):
+    rows = [("train", "a", None, None), ("validation", "b", "L", None), ("test", "c", "1", "P")]
+    assert Membership.unpack(Membership.of(rows).pack()).split_of(*ids) == split

@@ -1,0 +1,177 @@
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors.numpy
+
+import dermray
+from dermray.cluster import Resources
+from dermray.data.synthetic import KINDS, draw_lesion
+from dermray.model.folder import open_model
+from dermray.training import loop
+from tests.conftest import TINY
+
+pytestmark = pytest.mark.slow
+SHORT = TINY | {"epochs": 2, "image_size": 32}
+
+
+@pytest.fixture
+def train(lesions, tmp_path):
+    def run(out="model", recipe="fast", engine="local", workers=None, **settings):
+        tables = dermray.Tables(labels=lesions / "labels.csv")
+        options = {"recipe": recipe, "engine": engine, "workers": workers}
+        return dermray.train(
+            lesions / "images", tmp_path / out, tables, settings=SHORT | settings, **options
+        )
+
+    return run
+
+
+def head_weights(model):
+    return safetensors.numpy.load(model.read(model.spec.members[0].head_file))["image_weight"]
+
+
+def test_folders_are_classes_and_bad_files_are_listed_and_left_out(tmp_path, capsys):
+    for kind in ("nevus", "melanoma"):
+        (tmp_path / "photos" / kind).mkdir(parents=True)
+        for lesion in range(8):
+            draw_lesion(kind, lesion).save(tmp_path / "photos" / kind / f"{lesion}.png")
+    (tmp_path / "photos/nevus/cut.png").write_bytes(b"\x89PNG")
+    model = dermray.train(tmp_path / "photos", tmp_path / "model", settings=SHORT, engine="local")
+    assert model.spec.classes == ("melanoma", "nevus")
+    assert "nevus/cut.png: " in capsys.readouterr().err
+    assert {"README.md", "curves.png", "recipe.json"} < {
+        f.name for f in (tmp_path / "model").iterdir()
+    }
+
+
+@pytest.mark.parametrize(
+    "recipe", ["dermoscopy-b4", "dermoscopy-b3", "atlas-diagnosis", "atlas-tags"]
+)
+def test_each_papers_recipe_runs_with_its_own_network(lesions, tmp_path, recipe):
+    table = lesions / "labels.csv"
+    tables = dermray.Tables(tags=table) if recipe == "atlas-tags" else dermray.Tables(labels=table)
+    settings = {
+        "pretrained": False,
+        "epochs": 1,
+        "image_size": 64,
+        "folds": None,
+        "min_class_images": 1,
+    }
+    settings |= {"validation": 0.05, "test": 0.05}
+    model = dermray.train(
+        lesions / "images",
+        tmp_path / "model",
+        tables,
+        recipe=recipe,
+        settings=settings,
+        engine="local",
+    )
+    assert len(model.spec.tags or model.spec.classes) == 3
+    assert model.spec.embedding_width == {"4": 1792, "3": 1536, "s": 4096}[recipe[-1]]
+
+
+def test_an_interrupted_run_resumes_to_the_same_model_but_only_with_the_same_settings(
+    train, monkeypatch
+):
+    expected = train("whole")
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    save = loop.Loop._save
+
+    def save_then_die(self):
+        save(self)
+        if self._state.step == 8:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(loop.Loop, "_save", save_then_die)
+        with pytest.raises(KeyboardInterrupt):
+            train()
+    with pytest.raises(dermray.UserError, match=r"unfinished run with other settings \(seed=0\)"):
+        train(seed=1)
+    steps, step = [], loop.Loop._step
+    monkeypatch.setattr(loop.Loop, "_step", lambda *arguments: steps.append(1) or step(*arguments))
+    resumed = train()
+    assert len(steps) == 12 - 8
+    assert head_weights(resumed) == pytest.approx(head_weights(expected), abs=1e-6)
+    assert not (resumed.folder.path / "_training").exists()
+
+
+def test_other_data_and_foreign_folders_are_refused(lesions, train, tmp_path):
+    train()
+    fewer = shutil.copytree(lesions / "images", tmp_path / "fewer")
+    (fewer / "drawn_0000_0.jpg").unlink()
+    tables = dermray.Tables(labels=lesions / "labels.csv")
+    with pytest.raises(dermray.UserError, match="other images, labels or metadata"):
+        dermray.train(fewer, tmp_path / "model", tables, settings=SHORT, engine="local")
+    with pytest.raises(dermray.UserError, match="not empty"):
+        train("fewer")
+
+
+def test_a_diverging_loss_stops_the_run(train):
+    with pytest.raises(dermray.UserError, match=r"nan.*learning_rate"):
+        train(optimizer="sgd", learning_rate=1e30, clip_gradients=None)
+
+
+def test_a_time_budget_ends_a_schedule_that_epochs_would_not(train):
+    assert "Epoch 1 of 1 was kept" in train(epochs=100_000, minutes=1e-6).card()
+
+
+def test_folds_give_each_image_one_prediction_from_a_model_that_never_saw_it(train, tmp_path):
+    model = train(folds=3, epochs=1)
+    rows = pd.read_parquet(tmp_path / "model-out-of-fold")
+    assert len(model.spec.members) == rows["model"].nunique() == 3
+    assert (len(rows), rows["path"].nunique(), set(rows["split"])) == (120, 120, {"test"})
+
+
+def test_init_carries_over_what_the_parent_knew_and_saw(train, tiny_model, lesions, tmp_path):
+    model = train(init=tiny_model, image_size=64, epochs=1, learning_rate=1e-6, seed=5)
+    predictions = dermray.load(model, runtime="torch").predict([draw_lesion(k, 999) for k in KINDS])
+    assert [prediction.label for prediction in predictions] == list(KINDS)
+    dermray.score(lesions / "images", model, tmp_path / "out", runtime="torch", views=1)
+    assert (pd.read_parquet(tmp_path / "out")["split"] == "train").sum() > 84
+
+
+def test_an_ensemble_averages_answers_and_joins_embeddings(train, tiny_model, tmp_path):
+    members = train("a"), train("b", backbone="test_vit", image_size=48, color_constancy=False)
+    joined = dermray.ensemble([member.folder for member in members], tmp_path / "both")
+    first, second, both = (
+        dermray.load(model, runtime="torch", precision="fp32").predict(
+            draw_lesion("nevus", 0, size=(80, 60))
+        )
+        for model in (*members, open_model(tmp_path / "both"))
+    )
+    mean = (first.probabilities["nevus"] + second.probabilities["nevus"]) / 2
+    assert both.probabilities["nevus"] == pytest.approx(mean, abs=1e-5)
+    assert both.embedding[96:] == pytest.approx(
+        second.embedding / np.linalg.norm(second.embedding), abs=1e-5
+    )
+    with pytest.raises(dermray.UserError, match="other tags"):
+        dermray.ensemble([joined, tiny_model], tmp_path / "mixed")
+
+
+@pytest.mark.ray
+def test_two_ray_workers_learn_what_one_process_does(train):
+    # A transformer has no batch statistics, so the two runs differ only by rounding.
+    settings = {"backbone": "test_vit", "optimizer": "sgd", "learning_rate": 0.05}
+    alone, shared = train("one", **settings), train("two", engine="ray", workers=2, **settings)
+    difference = np.linalg.norm(head_weights(shared) - head_weights(alone))
+    assert difference < 0.05 * np.linalg.norm(head_weights(alone))
+
+
+@pytest.mark.parametrize(
+    ("cluster", "asked", "expected"),
+    [
+        (Resources((1,), 0, 0), None, (1, 1, False)),
+        (Resources((2, 8), 0, 0), 2, (2, 4, False)),
+        (Resources((4, 16, 16), 8, 4), None, (8, 4, True)),
+    ],
+)
+def test_workers_are_sized_from_the_cluster(cluster, asked, expected):
+    from dermray.training.ray_training import plan_workers
+
+    plan = plan_workers(cluster, asked)
+    assert (plan.num_workers, plan.resources_per_worker["CPU"], plan.use_gpu) == expected
+    with pytest.raises(dermray.UserError, match="Cannot train with 99 workers"):
+        plan_workers(cluster, 99)
