@@ -1,0 +1,170 @@
+"""The `/v1` routes."""
+
+import asyncio
+from collections import Counter
+from typing import TYPE_CHECKING, Annotated, Any
+
+from fastapi import APIRouter, Depends, File, Request, Response
+from fastapi.security import HTTPBearer
+
+from dermray.data.diagnoses import display_name
+from dermray.data.patient import SITES, Patient, parse_age, parse_sex, parse_site
+from dermray.errors import UserError
+from dermray.model.folder import sha256
+from dermray.model.heatmaps import find_target, require_head
+from dermray.model.predictor import parse_views
+from dermray.serving import schemas
+from dermray.serving.answering import Answer, Drawing, Question
+from dermray.serving.service import Service
+
+if TYPE_CHECKING:
+    from dermray.retrieval.index import Index
+
+PROBLEMS = {
+    400: "The form is malformed.",
+    401: "The token is missing or wrong.",
+    403: "Another site's page made the call.",
+    408: "The upload stalled.",
+    413: "The request or the image is too large.",
+    415: "The request is not a multipart form, or the file is not an image.",
+    422: "A field is wrong, the image is damaged, or the service has no index or head for this.",
+    503: "Warming up, restarting or overloaded. Wait for `Retry-After` seconds.",
+}
+
+
+async def _service(request: Request) -> Service:
+    return request.app.state.service
+
+
+async def _upload(request: Request, form: Annotated[schemas.Upload, File()]) -> schemas.Upload:
+    given = Counter(name for name, _ in (await request.form()).multi_items() if name != "where")
+    if repeated := [name for name, count in given.items() if count > 1]:
+        raise UserError(f"`{repeated[0]}` is given more than once. A request is for one photo.")
+    return form
+
+
+Served = Annotated[Service, Depends(_service)]
+Form = Annotated[schemas.Upload, Depends(_upload)]
+
+router = APIRouter(
+    prefix="/v1",
+    dependencies=[Depends(HTTPBearer(auto_error=False))],  # for OpenAPI; the gate enforces it
+    responses={
+        status: {"model": schemas.Problem, "description": cause}
+        for status, cause in PROBLEMS.items()
+    },
+)
+
+
+@router.post("/classify")
+async def classify(form: Form, service: Served) -> schemas.Classification:
+    """The diagnosis and tags of one photo."""
+    require_head(service.spec)
+    answer = await service.answer(await _question(form, service))
+    return schemas.Classification(**_predicted(answer))
+
+
+@router.post("/embed")
+async def embed(form: Form, service: Served) -> schemas.Embedding:
+    """The photo's features, the same as in the results of `score`."""
+    answer = await service.answer(Question(await form.image.read(), views=1), is_diagnosis=False)
+    return schemas.Embedding(**_predicted(answer))
+
+
+@router.post("/similar")
+async def similar(form: Form, service: Served) -> schemas.Similar:
+    """The index's most similar cases, with their recorded diagnoses."""
+    if service.index is None:
+        raise UserError("This service has no index of cases. Start it with --index.")
+    question = Question(await form.image.read(), views=1)
+    answer = await service.answer(question, is_diagnosis=False)
+    found = await _found(form, question, answer, service)
+    return schemas.Similar(**found, model=answer.prediction.model)
+
+
+@router.post("/explain", response_class=Response, responses={200: {"content": {"image/png": {}}}})
+async def explain(form: Form, service: Served) -> Response:
+    """The heat map over the photo, as PNG."""
+    require_head(service.spec)
+    answer = await service.answer(await _question(form, service, "overlay"))
+    return Response(answer.heatmap, media_type="image/png")
+
+
+@router.post("/analyze")
+async def analyze(form: Form, service: Served) -> schemas.Analysis:
+    """All of the above from one pass through the network. What the service lacks is left empty."""
+    question = await _question(form, service, "layers")
+    answer = await service.answer(question, is_diagnosis=service.spec.predicts)
+    return schemas.Analysis(
+        **_predicted(answer),
+        **await _found(form, question, answer, service),
+        target=answer.target,
+        heatmap=schemas.data_url("png", answer.heatmap),
+        photo=schemas.data_url("jpeg", answer.photo),
+    )
+
+
+@router.get("/model")
+async def model(service: Served) -> schemas.ModelCard:
+    """What is being served."""
+    spec, index = service.spec, service.index
+    labels = [*spec.classes, *(index.choices.get("label", ()) if index else ())]
+    return schemas.ModelCard(
+        model=spec.fingerprint,
+        backend=service.backend,
+        photos=spec.photos,
+        classes=list(spec.classes),
+        tags=list(spec.tags),
+        names={label: display_name(label) for label in labels},
+        fields=sorted({field for member in spec.members for field in member.metadata.fields}),
+        sites=list(SITES),
+        embedding_width=spec.embedding_width,
+        card=service.card,
+        index=None
+        if index is None
+        else schemas.IndexCard(version=index.version, cases=len(index), filters=index.choices),
+    )
+
+
+async def _question(
+    form: schemas.Upload, service: Service, drawing: Drawing = "nothing"
+) -> Question:
+    """Mistakes in the form are found here, before the request takes a place in the queue."""
+    patient = Patient(parse_age(form.age), parse_sex(form.sex), parse_site(form.site))
+    if form.target and drawing != "nothing":
+        require_head(service.spec)
+        find_target(service.spec, form.target)
+    views = parse_views(form.views.strip() or "auto")
+    return Question(await form.image.read(), patient, views, form.target or None, drawing)
+
+
+def _predicted(answer: Answer) -> dict[str, Any]:
+    return vars(answer.prediction) | {"embedding": answer.prediction.embedding.tolist()}
+
+
+async def _found(
+    form: schemas.Upload, question: Question, answer: Answer, service: Service
+) -> dict[str, Any]:
+    def search(index: "Index") -> dict[str, Any]:
+        [neighbors] = index.search(
+            answer.prediction.embedding[None],
+            form.k,
+            where=[condition for condition in form.where if condition],
+            lesion_ids=[form.lesion_id],
+            patient_ids=[form.patient_id],
+            sha256s=[sha256(question.image)],
+        )
+        cases = [
+            schemas.Case(
+                **vars(neighbor),
+                name=neighbor.label and display_name(neighbor.label),
+                thumbnail=schemas.data_url("jpeg", index.thumbnail(neighbor)),
+            )
+            for neighbor in neighbors
+        ]
+        return {"neighbors": cases, "vote": index.vote(neighbors), "index": index.version}
+
+    if service.index is None:
+        return {"neighbors": [], "vote": None, "index": None}
+    with service.metrics.stages.labels("search").time():
+        return await asyncio.to_thread(search, service.index)

@@ -1,0 +1,138 @@
+"""What the routes take and give. OpenAPI and `/docs` are made from these."""
+
+from base64 import b64encode
+from typing import Annotated, Any
+
+from fastapi import UploadFile
+from pydantic import BaseModel, Field
+
+from dermray.model.views import MAX_VIEWS
+
+MAX_K = 1000
+
+
+def _about(description: str, example: Any = None, **limits: Any) -> Any:
+    return Field(description=description, examples=None if example is None else [example], **limits)
+
+
+def data_url(kind: str, data: bytes | None) -> str | None:
+    return f"data:image/{kind};base64,{b64encode(data).decode()}" if data else None
+
+
+Word = Annotated[str, Field(max_length=200)]
+Fingerprint = Annotated[str, _about("The model's fingerprint.", "3f9a1c0b7e5d2a64")]
+_JPEG = "data:image/jpeg;base64,/9j/4AAQ..."
+
+
+class Upload(BaseModel, extra="forbid"):  # or a misspelt `age` would quietly change the answer
+    """Every POST route takes this form, and ignores the fields that it has no use for."""
+
+    image: Annotated[UploadFile, _about("A JPEG, PNG, WebP, TIFF, BMP, HEIC or DICOM file.")]
+    age: Annotated[Word, _about("In years.", "60")] = ""
+    sex: Annotated[Word, _about("male or female.", "female")] = ""
+    site: Annotated[Word, _about("Where on the body.", "back")] = ""
+    views: Annotated[
+        Word, _about(f"Test views, 1 to {MAX_VIEWS}. auto spends them where in doubt.", "10")
+    ] = "auto"
+    target: Annotated[
+        Word, _about("The diagnosis or tag to explain, if not the answer.", "mel")
+    ] = ""
+    k: Annotated[int, _about("How many similar cases.", 5, ge=1, le=MAX_K)] = 5
+    where: Annotated[
+        list[Word], _about("COLUMN=VALUE that similar cases must match. Repeatable.", ["site=face"])
+    ] = []
+    lesion_id: Annotated[Word, _about("The photo's own lesion, left out of similar cases.")] = ""
+    patient_id: Annotated[Word, _about("Its own patient, left out likewise.")] = ""
+
+
+class Classification(BaseModel):
+    label: Annotated[str | None, _about("The likeliest diagnosis, if the model has any.", "mel")]
+    confidence: Annotated[float | None, _about("Its probability.", 0.81)]
+    probabilities: Annotated[
+        dict[str, float], _about("By class name.", {"bkl": 0.04, "mel": 0.81, "nv": 0.15})
+    ]
+    tags: Annotated[list[str], _about("Lesion tags over their threshold.", ["Plaque"])]
+    tag_confidences: Annotated[dict[str, float], _about("Of every tag.", {"Plaque": 0.72})]
+    unfamiliar: Annotated[
+        bool | None, _about("Unlike the training photos: do not trust the answer.", False)
+    ]
+    novelty: Annotated[float | None, _about("How unlike them. Over 1 is unfamiliar.", 0.6)]
+    views: Annotated[int, _about("Views spent.", 2)]
+    model: Fingerprint
+
+
+class Embedding(BaseModel):
+    embedding: Annotated[list[float], _about("The centre view's features.", [0.12, -1.05, 0.33])]
+    model: Fingerprint
+
+
+class Case(BaseModel):
+    """All but the distance is what the index's tables recorded, and never a prediction."""
+
+    image_id: Annotated[str, _about("The file's stem.", "IMG_0412")]
+    distance: Annotated[float, _about("1 - cosine, or Euclidean, as the index was built.", 0.08)]
+    label: Annotated[str | None, _about("The recorded diagnosis.", "mel")]
+    name: Annotated[str | None, _about("Its full name.", "Melanoma")]
+    confirmation: Annotated[str | None, _about("How it was confirmed.", "histopathology")]
+    tags: Annotated[list[str] | None, _about("Recorded lesion tags.", ["Plaque"])]
+    lesion_id: Annotated[str | None, _about("The lesion.", "L-0171")]
+    age: Annotated[float | None, _about("In years.", 65)]
+    sex: Annotated[str | None, _about("male or female.", "female")]
+    site: Annotated[str | None, _about("Where on the body.", "posterior torso")]
+    thumbnail: Annotated[str | None, _about("A JPEG, as a data URL.", _JPEG)]
+
+
+class Vote(BaseModel, from_attributes=True):
+    label: Annotated[str, _about("The winner.", "mel")]
+    shares: Annotated[
+        dict[str, float], _about("Weighted for equally likely classes.", {"mel": 0.9, "nv": 0.1})
+    ]
+    counts: Annotated[dict[str, int], _about("Of neighbours.", {"mel": 3, "nv": 2})]
+
+
+class Similar(BaseModel):
+    neighbors: Annotated[list[Case], _about("Nearest first, one for each lesion.")]
+    vote: Annotated[Vote | None, _about("The neighbours' diagnosis, as a second opinion.")]
+    index: Annotated[str | None, _about("The index's version. Null without an index.", "dr0195c2")]
+    model: Fingerprint
+
+
+class Analysis(Similar, Embedding, Classification):
+    target: Annotated[str | None, _about("What the heat map explains.", "mel")]
+    heatmap: Annotated[
+        str | None,
+        _about("A transparent PNG, to stretch over `photo`.", "data:image/png;base64,..."),
+    ]
+    photo: Annotated[str | None, _about("The upload as an upright JPEG without EXIF.", _JPEG)]
+
+
+class IndexCard(BaseModel):
+    version: Annotated[str, _about("Changes with each update.", "dr0195c2")]
+    cases: Annotated[int, _about("How many it holds.", 5000)]
+    filters: Annotated[
+        dict[str, list[str]], _about("Values that `where` can ask for.", {"label": ["mel", "nv"]})
+    ]
+
+
+class ModelCard(BaseModel):
+    model: Fingerprint
+    backend: Annotated[str | None, _about("Null until ready.", "OpenVINO on CPU at bf16")]
+    photos: Annotated[str, _about("The kind of photo that it knows.", "dermoscopy images")]
+    classes: Annotated[list[str], _about("Its diagnoses.", ["mel", "nv"])]
+    tags: Annotated[list[str], _about("Its lesion tags.", ["Plaque"])]
+    names: Annotated[
+        dict[str, str], _about("Full names of its and the index's diagnoses.", {"mel": "Melanoma"})
+    ]
+    fields: Annotated[list[str], _about("The patient's fields that it uses.", ["age", "site"])]
+    sites: Annotated[list[str], _about("The body sites that are understood.", ["face", "hand"])]
+    embedding_width: Annotated[int, _about("The length of an embedding.", 384)]
+    card: Annotated[str, _about("The model card, in Markdown.", "# Model card ...")]
+    index: Annotated[IndexCard | None, _about("Null without an index.")]
+
+
+class Status(BaseModel):
+    status: Annotated[str, _about("Always ok.", "ok")] = "ok"
+
+
+class Problem(BaseModel):
+    detail: Annotated[str, _about("The cause and the fix.", "'abc' is not an age.")]

@@ -1,0 +1,127 @@
+"""`serve`: HTTP in this process, and the model in Ray Serve replicas.
+
+A cluster puts the same app behind Serve's proxy (`deployments.py`). Going without it here saves
+a hop, opens the probes before Ray is up, and keeps a refused upload out of memory.
+"""
+
+import math
+import signal
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+import uvicorn
+
+from dermray.cluster import has_cluster, ray_session, resources
+from dermray.console import counted, say
+from dermray.errors import UserError
+from dermray.model.folder import Model, ModelSource, open_model
+from dermray.model.runtimes import Backend, Precision, RuntimeName, choose_backend
+from dermray.serving.access import TOKEN_VARIABLE, configured_token, is_loopback
+from dermray.serving.app import create_app
+from dermray.serving.service import Replicas, Service
+
+_MAX_REPLICA_CPUS = 12  # enough for a lone photo's ten views; one interpreter feeds few more
+_DRAIN_SECONDS = 15
+
+
+def serve(
+    model: ModelSource,
+    index: str | None = None,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    runtime: RuntimeName = "auto",
+    precision: Precision = "auto",
+) -> None:
+    """Serve a model, and similar cases if there is an index, until interrupted."""
+    token = configured_token()
+    if not token and not is_loopback(host):
+        raise UserError(
+            f"Other machines can reach {host!r}, so set {TOKEN_VARIABLE} to a long secret first. "
+            "Callers then send it as a bearer token."
+        )
+    opened = open_model(model)
+    service = Service(opened, index)
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        listener = stack.enter_context(_listen(host, port))
+        # Entered before the HTTP server, so that requests in progress finish before Ray stops.
+        ray_stack = stack.enter_context(ExitStack())
+        stack.enter_context(answering_http(service, token, listener))
+        device = None
+        if has_cluster():
+            ray_stack.enter_context(ray_session())
+            device = "cuda" if resources().gpus else "cpu"
+        backend = choose_backend(opened, runtime, precision, device)
+        ray_stack.enter_context(ray_session())
+        if threading.current_thread() is threading.main_thread():  # after Ray has set its own
+            earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            ray_stack.callback(signal.signal, signal.SIGTERM, earlier)
+        address, port = listener.getsockname()[:2]
+        service.replicas = ray_stack.enter_context(_replicas(opened, backend, f"dermray-{port}"))
+        while service.backend is None:
+            time.sleep(0.05)
+        say(
+            f"Ready at http://{f'[{address}]' if ':' in address else address}:{port} (Ctrl-C stops)"
+        )
+        while True:
+            time.sleep(1)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, OverflowError) as error:
+        raise UserError(f"Cannot listen: {error}. Choose another --host or --port.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+@contextmanager
+def answering_http(service: Service, token: str | None, listener: socket.socket) -> Iterator[None]:
+    config = uvicorn.Config(
+        create_app(service, token),
+        log_level="error",
+        access_log=False,
+        timeout_keep_alive=90,  # longer than clients and load balancers keep a connection
+        timeout_graceful_shutdown=_DRAIN_SECONDS,
+    )
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
+@contextmanager
+def _replicas(model: Model, backend: Backend, name: str) -> Iterator[Replicas]:
+    """A replica for each GPU, or as few as use one machine's cores."""
+    import ray
+    from ray import serve
+
+    from dermray.serving.deployments import QUIET, ModelReplica, asking
+
+    cluster = resources()
+    if backend.device == "cuda" and cluster.gpus:
+        count, cpus, gpus = cluster.gpus, cluster.cpus_per_gpu, 1
+    else:
+        cores = max(cluster.node_cpus, default=1)
+        count = math.ceil(cores / _MAX_REPLICA_CPUS)
+        cpus, gpus = cores // count, 0
+    say(f"Running {backend}, on {counted(count, 'replica')} with {counted(cpus, 'CPU')}.")
+    deployment = ModelReplica.options(  # type: ignore[attr-defined]
+        num_replicas=count, ray_actor_options={"num_cpus": cpus, "num_gpus": gpus}
+    )
+    serve.start(proxy_location="Disabled", logging_config=QUIET)
+    application = deployment.bind(ray.put(backend.portable(model)), backend)
+    try:
+        yield asking(serve.run(application, name=name, route_prefix=None))
+    finally:
+        if has_cluster():  # a private Ray takes its replicas with it
+            serve.delete(name)

@@ -1,0 +1,219 @@
+// Labels, tags and file names are users' text: they enter the page only as text, never as markup.
+
+const VIEWS = 10; // the paper's count; with fewer, the heat map would miss the photo's edges
+const CASES = 6;
+const LISTED = 8;
+const FILTERS = { label: "Diagnosis", confirmation: "Confirmed by", tags: "Tag", site: "Site", sex: "Sex" };
+const AGES = ["0-29", "30-49", "50-69", "70+"];
+
+const $ = (id) => document.getElementById(id);
+let model, file, analysis;
+let target = "";
+let pending = new AbortController();
+
+function element(tag, className, ...children) {
+  const node = document.createElement(tag);
+  node.className = className;
+  node.append(...children.filter(Boolean));
+  return node;
+}
+
+const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+const fullName = (label) => capital(Object.hasOwn(model.names, label) ? model.names[label] : label);
+// Rounding must not claim a certainty that no model has.
+const percent = (share) => (share < 0.01 ? "<1%" : share > 0.99 ? ">99%" : `${Math.round(100 * share)}%`);
+
+function report(problem = "") {
+  $("problem").textContent = problem;
+  $("problem").hidden = !problem;
+  if (problem) $("problem").scrollIntoView({ block: "nearest" });
+}
+
+async function call(route, options = {}) {
+  const token = sessionStorage.getItem("token");
+  const headers = token ? { Authorization: `Bearer ${token}` } : {};
+  const response = await fetch(`v1/${route}`, { ...options, headers }).catch(() => {
+    throw new Error("The service cannot be reached.");
+  });
+  if (response.ok) return response.json();
+  const { detail } = await response.json().catch(() => ({}));
+  if (response.status === 401 && !detail?.includes("DERMRAY_TOKEN")) {
+    $("sign-in").hidden = false;
+    $("workspace").hidden = true;
+    $("token").focus();
+    throw new Error(token ? "That token is not accepted." : "");
+  }
+  throw new Error(detail ?? `The service answered ${response.status}.`);
+}
+
+async function start() {
+  try {
+    model = await call("model");
+  } catch (error) {
+    return report(error.message);
+  }
+  report();
+  $("sign-in").hidden = true;
+  $("workspace").hidden = false;
+  describeModel();
+  offerFilters();
+  if (file) analyze();
+}
+
+function describeModel() {
+  const { photos, classes, tags, fields, sites } = model;
+  const knows = photos ? `This model knows only ${photos.replace(/\.$/, "")}.` : "";
+  $("knows").textContent = knows || "This model does not say what kind of photo it knows.";
+  $("expected").textContent = knows;
+  $("scope").textContent = classes.length
+    ? `It ranks these ${classes.length} diagnoses, and no others:`
+    : tags.length
+      ? "It looks for these lesion tags:"
+      : "This model gives no diagnosis. It only compares photos.";
+  const known = (classes.length ? classes : tags).map(fullName).sort();
+  $("known").replaceChildren(...known.map((name) => element("li", "", name)));
+  $("target").replaceChildren(
+    ...classes.map((label) => new Option(fullName(label), label)),
+    ...tags.map((tag) => new Option(`Tag: ${tag}`, `tag_${tag}`)),
+  );
+  const { site } = $("patient").elements;
+  site.replaceChildren(site.options[0], ...sites.toSorted().map((name) => new Option(capital(name), name)));
+  for (const input of $("patient").elements) input.parentElement.hidden = !fields.includes(input.name);
+  $("patient").hidden = !fields.length;
+  $("version").textContent = `Model ${model.model} ·`;
+}
+
+function offerFilters() {
+  const offered = { ...model.index?.filters, age: AGES };
+  const selects = Object.entries({ ...FILTERS, age: "Age" }).map(([column, title]) => {
+    if (!offered[column]) return "";
+    const name = column === "label" ? fullName : capital;
+    const byName = new Map(offered[column].map((value) => [name(value), `${column}=${value}`]));
+    const options = [...byName].sort().map((entry) => new Option(...entry));
+    const select = element("select", "", new Option("Any", ""), ...options);
+    select.name = "where";
+    return element("label", "", title, select);
+  });
+  $("filters").replaceChildren(...selects);
+}
+
+function choose(chosen) {
+  if (!chosen || !model) return;
+  [file, target] = [chosen, ""];
+  show(null); // the last photo's answer must never stand beside this one
+  analyze();
+}
+
+async function analyze() {
+  if (!file) return;
+  pending.abort();
+  const { signal } = (pending = new AbortController());
+  const body = new FormData($("patient"));
+  for (const condition of new FormData($("filters")).values()) body.append("where", condition);
+  for (const entry of Object.entries({ image: file, views: VIEWS, k: CASES, target })) body.set(...entry);
+  report();
+  $("status").textContent = "Looking…";
+  $("workspace").ariaBusy = "true";
+  try {
+    show(await call("analyze", { method: "POST", body, signal }));
+  } catch (error) {
+    if (signal.aborted) return;
+    show(null);
+    report(error.message && `${file.name}: ${error.message}`);
+  }
+  $("workspace").ariaBusy = "false";
+}
+
+function show(result) {
+  analysis = result;
+  const isTrusted = result && !result.unfamiliar;
+  const hadFocus = document.activeElement === $("choose");
+  for (const [id, isShown] of Object.entries({
+    drop: !result,
+    viewer: result,
+    another: result,
+    waiting: !result?.target,
+    unfamiliar: result?.unfamiliar,
+    diagnoses: isTrusted && result.label,
+    tagged: isTrusted && model.tags.length,
+    heatmap: isTrusted && result.heatmap,
+    "heat-controls": isTrusted && result.heatmap,
+    similar: result?.index,
+  })) {
+    $(id).hidden = !isShown;
+  }
+  $("status").textContent = result?.target ? `From ${result.views} views` : "";
+  if (!result) return;
+  if (hadFocus) $("another").focus({ preventScroll: true });
+  showPhoto();
+  showFindings();
+  showCases();
+}
+
+function showPhoto() {
+  $("photo").src = analysis.photo;
+  $("file-name").textContent = file.name;
+  if (!analysis.heatmap) return;
+  $("heatmap").src = analysis.heatmap;
+  $("heatmap").alt = `Heat map of the evidence for ${fullName(analysis.target)}`;
+  $("target").value = target || analysis.label || `tag_${analysis.target}`;
+}
+
+function showFindings() {
+  const ranked = Object.entries(analysis.probabilities).sort((a, b) => b[1] - a[1]);
+  const rows = ranked.map(([label, share]) => {
+    const bar = element("div", "bar", element("div", ""));
+    bar.firstChild.style.width = `${100 * share}%`;
+    return element("li", "", element("span", "", fullName(label)), element("b", "", percent(share)), bar);
+  });
+  $("ranking").replaceChildren(...rows.slice(0, LISTED));
+  $("rest").replaceChildren(...rows.slice(LISTED));
+  $("more").hidden = rows.length <= LISTED;
+  const tags = analysis.tags.map((tag) => `${tag} ${percent(analysis.tag_confidences[tag])}`);
+  $("tags").replaceChildren(...(tags.length ? tags : ["None found"]).map((text) => element("li", "", text)));
+}
+
+function showCases() {
+  const { neighbors, vote, unfamiliar } = analysis;
+  const tally = Object.entries(vote?.counts ?? {}).sort((a, b) => b[1] - a[1]);
+  const counts = tally.map(([label, count]) => `${fullName(label)} (${count})`).join(", ");
+  $("vote").textContent = !neighbors.length
+    ? "No case matches."
+    : unfamiliar
+      ? "These are the nearest cases, but they may look nothing like this image."
+      : `Nearest first. ${counts ? `Recorded diagnoses: ${counts}.` : "None has a recorded diagnosis."}`;
+  $("cases").replaceChildren(...neighbors.map(caseCard));
+}
+
+function caseCard({ image_id, name, confirmation, tags, age, sex, site, thumbnail }) {
+  const picture = thumbnail && Object.assign(new Image(), { src: thumbnail, alt: `Case ${image_id}` });
+  const about = [age !== null && `${Math.round(age)} y`, sex, site].filter(Boolean).join(", ");
+  const notes = [confirmation && `By ${confirmation}`, about, tags?.join(", "), image_id].filter(Boolean);
+  const title = element("b", "", capital(name ?? "no recorded diagnosis"));
+  return element("li", "", picture, title, ...notes.map((note) => element("span", "soft", note)));
+}
+
+const on = (node, events, handler) => events.split(" ").forEach((name) => node.addEventListener(name, handler));
+
+on(document, "submit dragover drop", (event) => event.preventDefault());
+on(document, "dragover dragleave drop", ({ type }) => document.body.classList.toggle("dragging", type === "dragover"));
+on(document, "drop", (event) => choose(event.dataTransfer.files[0]));
+on(document, "paste", (event) => choose(event.clipboardData.files[0]));
+on($("sign-in"), "submit", () => {
+  sessionStorage.setItem("token", $("token").value.trim());
+  start();
+});
+for (const id of ["choose", "another"]) on($(id), "click", () => $("file").click());
+on($("file"), "change", () => {
+  choose($("file").files[0]);
+  $("file").value = ""; // so that the same file can be chosen again
+});
+for (const id of ["patient", "filters"]) on($(id), "change", analyze);
+on($("target"), "change", () => {
+  target = $("target").value;
+  analyze();
+});
+const fade = () => ($("heatmap").style.opacity = $("opacity").value / 100);
+on($("opacity"), "input", fade);
+fade();
+start();

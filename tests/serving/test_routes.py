@@ -1,0 +1,165 @@
+import base64
+import io
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from PIL import ExifTags, Image
+
+import dermray
+from dermray.errors import UserError
+from dermray.model.folder import Model
+from dermray.serving.service import Service
+from tests.serving.conftest import BLUE, GREEN, MARKUP, serving, wait_until
+from tests.spots import encoded, spotted, without_head
+
+
+def content(data_url):
+    return base64.b64decode(data_url.partition(",")[2])
+
+
+def test_classify_and_embed_give_the_predictors_answer(client, predictor):
+    about = {"age": 60, "sex": "F", "site": "back"}
+    expected = predictor.predict(BLUE, about, views=3)
+    reply = client.post("classify", views=3, **about).json()
+    assert reply["probabilities"] == pytest.approx(expected.probabilities, abs=1e-5)
+    assert (reply["label"], reply["views"], reply["model"]) == ("mel", 3, expected.model)
+    without = client.post("classify", views=3, age="", k="").json()
+    assert without["confidence"] != pytest.approx(reply["confidence"], abs=1e-4)
+    assert client.post("embed").json()["embedding"] == pytest.approx(expected.embedding, abs=1e-5)
+
+
+def test_similar_gives_recorded_cases_with_thumbnails(client):
+    reply = client.post("similar", k=4).json()
+    assert [case["name"] for case in reply["neighbors"]] == ["Melanoma"] * 4
+    assert reply["vote"]["counts"] == {"mel": 4}
+    assert Image.open(io.BytesIO(content(reply["neighbors"][0]["thumbnail"]))).size == (200, 150)
+
+
+def test_similar_honours_filters_and_leaves_out_the_photos_own_patient(client, spots):
+    def lesions(image=BLUE, **fields):
+        cases = client.post("similar", image, k=8, **fields).json()["neighbors"]
+        return sorted(case["lesion_id"] for case in cases)
+
+    assert lesions(where=["sex=female", "label=mel"]) == ["L1", "L3"]
+    assert lesions(where="label=mel", patient_id="P0", lesion_id="") == ["L2", "L3"]
+    indexed = (spots / "photos" / "<i>blue3.png").read_bytes()
+    assert lesions(indexed, where="label=mel") == ["L0", "L1"]
+
+
+def test_analyze_gives_every_answer_from_one_pass(client):
+    views = client.metric("views_sum")
+    reply = client.post("analyze", GREEN, views=2, target="mel").json()
+    assert client.metric("views_sum") == views + 2
+    assert (reply["label"], reply["target"], reply["tags"]) == (MARKUP, "mel", ["<b>veil</b>"])
+    assert reply["embedding"] == pytest.approx(
+        client.post("embed", GREEN).json()["embedding"], abs=1e-5
+    )
+    assert reply["neighbors"][0]["label"] == MARKUP
+    layer = Image.open(io.BytesIO(content(reply["heatmap"])))
+    assert layer.has_transparency_data
+    assert layer.width / layer.height == 240 / 180
+
+
+def test_pictures_come_back_upright_and_without_exif(client):
+    exif = Image.Exif()
+    exif.update({ExifTags.Base.Orientation: 6, ExifTags.Base.ImageDescription: "patient 4711"})
+    upload = encoded(spotted((0.5, 0.5)), "JPEG", exif=exif)
+    overlay = client.post("explain", upload, views=1)
+    assert overlay.headers["content-type"] == "image/png"
+    for data in (overlay.content, content(client.post("analyze", upload).json()["photo"])):
+        assert Image.open(io.BytesIO(data)).size == (180, 240)
+        assert b"4711" not in data
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "status", "cause"),
+    [
+        ("classify", {"age": "old"}, 422, "'old' is not an age"),
+        ("classify", {"age": [40, 60]}, 422, "more than once"),
+        ("classify", {"agee": 60}, 422, "Did you mean 'age'"),
+        ("classify", {"site": "fase"}, 422, "Did you mean 'face'"),
+        ("classify", {"views": 65}, 422, "from 1 to 64"),
+        ("explain", {"target": "psoriasis"}, 422, "no diagnosis or tag"),
+        ("similar", {"k": 1001}, 422, "1000"),
+        ("similar", {"where": "colour=red"}, 422, "Cannot filter on 'colour'"),
+        ("classify", {"image": b""}, 422, "empty"),
+        ("classify", {"image": BLUE[:200]}, 422, "truncated"),
+        ("classify", {"image": b"%PDF-1.7 and so on"}, 415, "not a JPEG"),
+        ("classify", {"image": b"GIF89a\x60\xea\x60\xea\0\0\0,\0\0\0\0\1\0\1\0\0\2"}, 413, "mega"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_mistake_gets_its_cause_and_status(client, route, fields, status, cause):
+    reply = client.post(route, **fields)
+    assert (reply.status_code, cause in reply.json()["detail"]) == (status, True), reply.text
+
+
+def test_only_an_uploaded_file_is_taken_as_the_image(client, spots):
+    url, path = f"{client.url}/v1/classify", str(spots / "photos" / "<i>blue0.png")
+    named = client.session.post(url, files={"image": (None, path)})
+    assert (named.status_code, "uploaded file" in named.json()["detail"]) == (422, True)
+    assert client.session.post(url, json={"image": path}).status_code == 415
+    malformed = {"content-type": "multipart/form-data; boundary=x"}
+    assert client.session.post(url, b"no form", headers=malformed).status_code == 400
+
+
+def test_a_broken_image_fails_alone(client):
+    with ThreadPoolExecutor(4) as pool:
+        replies = pool.map(lambda x: client.post("classify", x), [BLUE, BLUE[:200], GREEN] * 3)
+    assert [reply.json().get("label") for reply in replies] == ["mel", None, MARKUP] * 3
+
+
+def test_an_embedding_model_without_an_index_serves_what_it_can(predictor):
+    model = without_head(predictor.model)
+    model = Model(
+        model.spec, held={name: predictor.model.read(name) for name in model.spec.files()}
+    )
+    with serving(dermray.load(model, runtime="torch")) as bare:
+        analysis = bare.post("analyze").json()
+        assert len(analysis["embedding"]) == bare.get("/v1/model").json()["embedding_width"]
+        assert (analysis["label"], analysis["heatmap"], analysis["neighbors"]) == (None, None, [])
+        for route, cause in [
+            ("classify", "embeddings"),
+            ("explain", "embeddings"),
+            ("similar", "--index"),
+        ]:
+            assert cause in bare.post(route).json()["detail"]
+
+
+def test_an_index_of_another_model_is_refused_at_the_start(predictor, spots):
+    other = predictor.spec.model_copy(update={"views": predictor.spec.views[1:]})
+    with pytest.raises(UserError, match="another model"):
+        Service(Model(other), spots / "index")
+
+
+@pytest.mark.slow
+def test_an_updated_index_is_picked_up_without_a_failed_request(predictor, spots, tmp_path):
+    index = shutil.copytree(spots / "index", tmp_path / "index")
+    with serving(predictor, index) as client, ThreadPoolExecutor() as pool:
+        removal = pool.submit(dermray.remove_from_index, index, patients="P0")
+        wait_until(lambda: len(client.post("similar", k=8).json()["neighbors"]) == 6)
+        assert removal.result().cases == client.get("/v1/model").json()["index"]["cases"]
+        assert client.metric("index_info", cases="6") == 1
+
+
+def test_metrics_count_what_was_asked_and_answered(predictor):
+    with serving(predictor) as client:
+        for image in (BLUE, BLUE, GREEN, b"", encoded(Image.new("RGB", (64, 64)))):
+            client.post("classify", image, views=2)
+        client.get("/patients/4711")
+        assert client.metric("requests_total", route="/v1/classify") == 5
+        assert client.metric("errors_total", route="/v1/classify", status="422") == 1
+        assert client.metric("errors_total", route="other", status="404") == 1
+        assert client.metric("request_seconds_count", route="/v1/classify") == 4
+        assert client.metric("stage_seconds_count", stage="network") == 4
+        assert client.metric("predictions_total", label="mel") >= 2
+        expected = {"views_sum": 8, "batch_size_sum": 4, "unfamiliar_total": 1, "queue_depth": 0}
+        assert {name: client.metric(name) for name in expected} == expected
+        assert client.metric("model_info", model=predictor.spec.fingerprint) == 1
+
+
+def test_openapi_describes_the_form_and_docs_show_an_example(client):
+    route = client.get("/openapi.json").json()["paths"]["/v1/classify"]["post"]
+    assert list(route["requestBody"]["content"]) == ["multipart/form-data"]
+    assert "&#34;label&#34;: &#34;mel&#34;" in client.get("/docs").text
