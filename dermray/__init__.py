@@ -25,6 +25,7 @@ if not (Path(__file__).parent / "training").exists():
 
 # Imported on first use: `import dermray` must not cost torch, Ray or FAISS.
 _PUBLIC = {
+    "demo": "walkthrough",
     "train": "training.train",
     "ensemble": "training.ensemble",
     "Explanation": "model.heatmaps",
@@ -85,6 +86,7 @@ if TYPE_CHECKING:
     from dermray.serving.server import serve as serve
     from dermray.training.ensemble import ensemble as ensemble
     from dermray.training.train import train as train
+    from dermray.walkthrough import demo as demo
 
 
 def __getattr__(name: str) -> Any:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import dermray
-from dermray.cli import download, evaluate, explain, index, labels, score, serve, train
+from dermray.cli import demo, download, evaluate, explain, index, labels, score, serve, train
 from dermray.console import console
 from dermray.errors import UserError
 
@@ -18,6 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # its tracebacks can show patients' fields
     rich_markup_mode="markdown",
 )
+app.command()(demo.demo)
 app.command()(download.download)
 app.command()(train.train)
 app.command()(train.ensemble)

@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 from dermray.errors import UserError
 from dermray.model.runtimes import usable_cores
+from dermray.storage import Location
 
 _OBJECT_STORE_BYTES = 1 << 30  # only file lists, models and result rows pass through it
 
@@ -55,6 +56,28 @@ def resources() -> Resources:
             (int(n.get("CPU", 0) / n["GPU"]) for n in nodes if n.get("GPU")), default=0
         ),
     )
+
+
+def require_visible(location: Location) -> None:
+    """Refuse a local path that some node of the cluster does not have."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    if not location.is_local or not has_cluster():
+        return
+    exists = ray.remote(num_cpus=0)(lambda path: path.exists())
+    checks = {
+        exists.options(
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=True)
+        ).remote(location.path): node["NodeManagerAddress"]
+        for node in ray.nodes()
+        if node["Alive"]
+    }
+    if blind := [address for check, address in checks.items() if not ray.get(check)]:
+        raise UserError(
+            f"The node at {blind[0]} cannot see {location}. Use s3://, or a disk that all nodes "
+            "share; a compressed tar must be unpacked or made a zip first."
+        )
 
 
 def _join() -> None:

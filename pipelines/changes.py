@@ -40,8 +40,12 @@ def find_changes(images: pa.Table, results: Results) -> Changes:
     for name in ("size", "version", *METADATA.names):
         one_missing = pc.xor(images[name].is_null(), before[name].is_null())
         due = pc.or_(due, pc.coalesce(pc.not_equal(images[name], before[name]), one_missing))
+    vanished = stored["path"].filter(pc.invert(pc.is_in(stored["path"], images["path"])))
+    for damaged in images["path"].filter(images["fault"].is_valid()).to_pylist():
+        # What a damaged archive holds is unknown, not gone.
+        vanished = vanished.filter(pc.invert(pc.starts_with(vanished, f"{damaged}/")))
     return Changes(
         to_score=images.filter(due),
         replaced=before["path"].filter(due).drop_null(),
-        vanished=stored["path"].filter(pc.invert(pc.is_in(stored["path"], images["path"]))),
+        vanished=vanished,
     )

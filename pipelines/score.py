@@ -11,10 +11,10 @@ from typing import Literal, get_args
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dermray.cluster import has_cluster, ray_session, resources
+from dermray.cluster import has_cluster, ray_session, require_visible, resources
 from dermray.console import counted, duration, progress, say
 from dermray.data.cases import Tables
-from dermray.data.sources import open_sources
+from dermray.data.sources import image_files, open_sources
 from dermray.errors import UserError, suggestion
 from dermray.model.folder import Model, ModelSource, model_name, open_model
 from dermray.model.heatmaps import require_head
@@ -133,6 +133,9 @@ def _scored(
         from dermray.pipelines.ray_scoring import plan_pool, score_on_ray
 
         stack.enter_context(ray_session())
+        for file in image_files(images.slice(0, 1)):
+            if file.version:  # or it was missing here too
+                require_visible(file.location)
         pool = plan_pool(backend)
         return score_on_ray(_shards(images, cost, pool.cpus), model, backend, pool, views, heatmaps)
     say(f"Running {backend}.")

@@ -17,6 +17,7 @@ class Job:
     examples: Examples
     cache: PhotoCache
     parent: Model | None  # the model named by `init`
+    out: Location  # the run's folder
     checkpoint: Location
     deadline: float | None  # when the model should be finished, in seconds since the epoch
 

@@ -14,7 +14,7 @@ import ray.train
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.queue import Empty, Queue
 
-from dermray.cluster import Resources, has_cluster, resources
+from dermray.cluster import Resources, has_cluster, require_visible, resources
 from dermray.console import counted
 from dermray.errors import UserError
 from dermray.training.job import Epoch, Event, Job, Report
@@ -47,6 +47,8 @@ def plan_workers(cluster: Resources, workers: int | None) -> ray.train.ScalingCo
 
 def fit_on_ray(job: Job, workers: int | None, report: Report) -> Any:
     """The first worker's `Outcome`."""
+    require_visible(job.examples.files[0].location)
+    require_visible(job.out)
     scaling = plan_workers(resources(), workers)
     threads = max(1, int(scaling.resources_per_worker["CPU"]))  # type: ignore[index]
     variables = _KEEP_FREED_MEMORY | {"OMP_NUM_THREADS": str(threads)}

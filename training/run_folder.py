@@ -17,9 +17,8 @@ _WORK = "_training"
 class RunFolder:
     location: Location
 
-    @property
-    def checkpoint(self) -> Location:
-        return self.location / _WORK / "checkpoint.pt"
+    def checkpoint(self, fold: int) -> Location:
+        return self.location / _WORK / f"checkpoint-{fold}.pt"
 
     @property
     def is_finished(self) -> bool:
@@ -52,8 +51,8 @@ class RunFolder:
 
     def _holds_work(self) -> bool:
         """A run that failed before its first checkpoint has nothing to protect."""
-        names = (entry.path.rpartition("/")[2] for entry in self.location.walk())
-        return any(name in (SPEC_FILE, self.checkpoint.name) for name in names)
+        work = (self.location / _WORK).walk()
+        return self.is_finished or any(entry.path.startswith("checkpoint-") for entry in work)
 
     def _refusal(self, difference: str) -> UserError:
         state = "a model trained" if self.is_finished else "an unfinished run"
@@ -62,4 +61,4 @@ class RunFolder:
 
 def require_empty(folder: Location) -> None:
     if folder.entry() or any(not entry.path.startswith(".") for entry in folder.walk()):
-        raise UserError(f"{folder} is not empty. Name a new or empty folder to write the model to.")
+        raise UserError(f"{folder} is not empty. Name a new or empty folder to write to.")

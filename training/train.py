@@ -84,8 +84,8 @@ def train(
             return open_model(folder.location)
         if engine == "ray":
             stack.enter_context(ray_session())
-        run = _Run(chosen, cache, engine, workers, started)
-        model = run.cross_validate(folds, folder) if chosen.folds else run.fit(folds[0], folder)[0]
+        run = _Run(chosen, folder, cache, engine, workers, started)
+        model = run.cross_validate(folds) if chosen.folds else run.fit(folds[0])[0]
         model.save(folder.location)
         folder.discard_checkpoints()
     say(f"Trained in {duration(time.time() - started)}: {out}")
@@ -118,13 +118,14 @@ def _epoch_line(epoch: Epoch) -> str:
 @dataclass(frozen=True)
 class _Run:
     recipe: Recipe
+    folder: RunFolder
     cache: PhotoCache
     engine: Engine
     workers: int | None
     started: float
 
-    def fit(self, examples: Examples, folder: RunFolder, share: float = 1) -> tuple[Model, Outcome]:
-        """One model with its card, by the time that `share` of the budget has passed."""
+    def fit(self, examples: Examples, fold: int = 1) -> tuple[Model, Outcome]:
+        """One model with its card, within this fold's share of the time budget."""
         recipe = self.recipe
         say("Split: " + ", ".join(f"{len(examples.rows(name)):,} {name}" for name in SPLITS) + ".")
         for field in telling_blanks(examples, fit_encoding(examples, recipe)):
@@ -134,9 +135,11 @@ class _Run:
             parent = Model(
                 parent.spec, held={name: parent.read(name) for name in parent.spec.files()}
             )
+        share = fold / (recipe.folds or 1)
         deadline = self.started + 60 * recipe.minutes * share if recipe.minutes else None
+        out, checkpoint = self.folder.location, self.folder.checkpoint(fold)
         outcome = self._execute(
-            Job(recipe, examples, self.cache, parent, folder.checkpoint, deadline)
+            Job(recipe, examples, self.cache, parent, out, checkpoint, deadline)
         )
 
         figures = held_out_figures(outcome.test_rows, examples.rows("test"), examples)
@@ -146,14 +149,13 @@ class _Run:
         documents = {CARD_FILE: card.encode(), CURVES_FILE: curves(outcome.history)}
         return replace(outcome.model, held={**outcome.model.held, **documents}), outcome
 
-    def cross_validate(self, folds: Sequence[Examples], folder: RunFolder) -> Model:
+    def cross_validate(self, folds: Sequence[Examples]) -> Model:
         """The folds' models as an ensemble. Their test rows become RESULTS beside its folder."""
-        results = Location.of(f"{folder.location}-out-of-fold")
+        results = Location.of(f"{self.folder.location}-out-of-fold")
         models, outcomes = [], []
         for number, fold in enumerate(folds, 1):
             say(f"Fold {number} of {len(folds)}")
-            work = RunFolder(folder.checkpoint.parent / f"fold-{number}")
-            model, outcome = self.fit(fold, work, share=number / len(folds))
+            model, outcome = self.fit(fold, number)
             models.append(model)
             outcomes.append(outcome)
         scored = pa.concat_tables(outcome.test_rows for outcome in outcomes)
@@ -163,7 +165,7 @@ class _Run:
         model = join(models, f"{line}.")
         settings = ResultsManifest(
             model=model.spec,
-            model_name=str(folder.location),
+            model_name=str(self.folder.location),
             views="auto",
             precision=outcomes[0].precision,
             out_of_fold=True,

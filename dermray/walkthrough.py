@@ -1,0 +1,69 @@
+"""`demo`: every stage on drawn lesions, with no download."""
+
+import os
+import shlex
+from pathlib import Path
+
+import dermray
+from dermray.cluster import ray_session
+from dermray.console import console, say
+from dermray.data.synthetic import write_lesions
+from dermray.errors import UserError
+from dermray.storage import Location
+from dermray.training.run_folder import require_empty
+
+_MARK = ".dermray-demo"
+_TINY_NETWORK = {
+    "backbone": "test_resnet",
+    "pretrained": False,
+    "image_size": 96,
+    "epochs": 10,
+    "batch_size": 16,
+    "learning_rate": 5e-3,
+    "photos": "drawn lesions, which have no medical meaning",
+}
+
+
+def demo(out: str | os.PathLike[str] = "runs/demo") -> None:
+    """Draw lesions, train on them, then score, evaluate, explain and search a second set."""
+    if not Location.of(out).is_local:
+        raise UserError(f"The demo writes to a local folder, not to {out}.")
+    folder = Path(out).expanduser()
+    if not (folder / _MARK).exists():
+        require_empty(Location.of(folder))
+        Location.of(folder / _MARK).write_bytes(b"")
+    known, new = folder / "known", folder / "new"
+    model, index = folder / "model", folder / "index"
+    truth = {
+        cases: dermray.Tables(labels=cases / "labels.csv", tags=cases / "labels.csv")
+        for cases in (known, new)
+    }
+
+    console.rule("Draw lesions")
+    for cases, lesions, first in [(known, 90, 0), (new, 30, 1000)]:
+        if not (cases / "labels.csv").exists():
+            write_lesions(cases, lesions, first)
+        say(f"{2 * lesions} photos of {lesions} lesions: {cases}")
+    with ray_session():
+        console.rule("Train on Ray Train")
+        dermray.train(known / "images", model, truth[known], settings=_TINY_NETWORK)
+        console.rule("Score on Ray Data")
+        for cases in (known, new):
+            images, metadata = cases / "images", cases / "labels.csv"
+            dermray.score(images, model, f"{cases}-scores", metadata=metadata, engine="ray")
+
+    console.rule("Index the known lesions, and evaluate on the new ones")
+    dermray.build_index(f"{known}-scores", index, truth[known])
+    report = folder / "report.html"
+    evaluation = dermray.evaluate(f"{new}-scores", truth[new], index=index, report=report)
+    say(f"BMCA {evaluation.bmca:.3f} on {evaluation.n} new photos; chance is 0.333.")
+    console.rule("Explain one photo, and find its like")
+    photo = min((new / "images").iterdir())
+    dermray.explain(photo, model, out=folder / "heatmap.png")
+    dermray.search(photo, index, out=folder / "similar.png")
+
+    console.rule("Next")
+    say(f"Open {report}, {folder / 'heatmap.png'} and {folder / 'similar.png'}.")
+    serve = shlex.join(["dermray", "serve", "--model", str(model), "--index", str(index)])
+    say(f"Try the web page:       {serve}")
+    say("Score your own photos:  dermray score PHOTOS --model starter --out scores")
