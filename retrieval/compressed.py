@@ -1,15 +1,17 @@
 """Four-bit codes in inverted lists, which propose the candidates that `Vectors` re-ranks."""
 
+import errno
 from typing import Self
 
 import faiss
 import numpy as np
 
-from dermray.retrieval.segments import damaged, on_disk
-from dermray.retrieval.vectors import Vectors, has_gpu
+from dermray.retrieval.segments import on_disk
+from dermray.retrieval.vectors import Vectors
 from dermray.storage import Location
 
-_MAX_AXES = 256
+_VARIANCE_KEPT = 0.98
+_FEWEST_NIBBLES, _MOST_NIBBLES = 32, 256  # a vector's code. FAISS sums them in 16 bits
 _POINTS_A_LIST = 40  # to train on
 _TRAINING_VALUES = 1 << 27
 
@@ -24,30 +26,27 @@ class Codes:
 
     @classmethod
     def train(cls, vectors: Vectors) -> Self:
-        lists = max(1, int(2 * len(vectors) ** 0.5))
-        axes = min(_MAX_AXES, vectors.width // 2 * 2)
+        lists = int(2 * len(vectors) ** 0.5)
         size = min(len(vectors), _POINTS_A_LIST * lists, _TRAINING_VALUES // vectors.width)
         picks = np.random.default_rng(0).choice(len(vectors), size, replace=False)
-        index = faiss.index_factory(vectors.width, f"PCAR{axes},IVF{lists},PQ{axes // 2}x4fsr")
-        codes = cls(index)
+        sample = vectors.take(np.sort(picks))
+        axes, nibbles = _code_shape(sample)
+        # The random rotation evens out the axes' variances, as each gets the same four bits.
+        codes = cls(faiss.index_factory(vectors.width, f"PCAR{axes},IVF{lists},PQ{nibbles}x4fs"))
         codes._lists.cp.min_points_per_centroid = codes._lists.pq.cp.min_points_per_centroid = 1
-        if has_gpu():
-            codes._lists.clustering_index = on_gpu = faiss.index_cpu_to_all_gpus(
-                faiss.IndexFlatL2(axes)
-            )
-        index.train(vectors.take(np.sort(picks)))
+        codes._index.train(sample)
         return codes
 
     @classmethod
     def read(cls, file: Location) -> Self:
         with on_disk(file) as path:
             try:
-                return cls(faiss.read_index(path, faiss.IO_FLAG_SKIP_PRECOMPUTE_TABLE))
+                return cls(faiss.read_index(path))
             except RuntimeError:
-                raise FileNotFoundError(file.url) from None
+                raise FileNotFoundError(errno.ENOENT, "Not a FAISS index", file.url) from None
 
     def write(self, file: Location) -> None:
-        file.write_bytes(faiss.serialize_index(self._index).data)
+        file.write_bytes(faiss.serialize_index(self._index).tobytes())
 
     def __len__(self) -> int:
         return self._index.ntotal
@@ -60,7 +59,18 @@ class Codes:
         self._index.add_with_ids(vectors, keys)
 
     def remove(self, keys: np.ndarray) -> None:
+        lists = faiss.downcast_InvertedLists(self._lists.invlists)
+        before = [lists.list_size(number) for number in range(self.lists)]
         self._index.remove_ids(keys)
+        # FAISS leaves an erased code behind, in the unused slots of a list's last block.
+        packer, blank = lists.packer, np.zeros(self._lists.code_size, np.uint8)
+        for number, was in enumerate(before):
+            size = lists.list_size(number)
+            if size < was and (used := size % packer.nvec):
+                blocks = size // packer.nvec + 1
+                data = faiss.rev_swig_ptr(lists.get_codes(number), blocks * packer.block_size)
+                for slot in range(used, packer.nvec):
+                    packer.pack_1(blank, slot, data.reshape(blocks, -1)[-1:])
 
     def list_sizes(self, allowed: np.ndarray) -> np.ndarray:
         """How many of each list's keys are allowed; `allowed` is by key."""
@@ -83,3 +93,18 @@ class Codes:
         selector = None if bitmap is None else faiss.IDSelectorBitmap(bitmap)
         settings = faiss.SearchParametersIVF(nprobe=min(probes, self.lists), sel=selector)
         return self._lists.search(self._transform.apply(queries), count, params=settings)[1]
+
+
+def _code_shape(sample: np.ndarray) -> tuple[int, int]:
+    """How many principal axes to keep, and in how many nibbles: at most a sixteenth of float32.
+
+    Trained features have few strong axes, and each gets a nibble. Otherwise several share one.
+    """
+    width = sample.shape[1]
+    centred = sample - sample.mean(axis=0)
+    variances = np.linalg.eigvalsh(centred.T @ centred)[::-1].cumsum()
+    needed = max(_FEWEST_NIBBLES, int((variances < _VARIANCE_KEPT * variances[-1]).sum()) + 1)
+    most = min(_MOST_NIBBLES, max(_FEWEST_NIBBLES, width // 2))
+    share = max(1, round(min(needed, width) / most))
+    nibbles = min(most, -(-needed // share), width // share)
+    return nibbles * share, nibbles

@@ -8,7 +8,6 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from dermray.errors import UserError
@@ -20,14 +19,14 @@ from dermray.retrieval.filters import Filter, Where, distinct_values
 from dermray.retrieval.manifest import IndexManifest, Metric, read_index_manifest
 from dermray.retrieval.nearest import Nearest, Subset
 from dermray.retrieval.neighbors import Electorate, Neighbor, Vote
-from dermray.retrieval.segments import OpenSegment, all_records, digests
+from dermray.retrieval.segments import OpenSegment, all_records, damaged, digests
 from dermray.retrieval.vectors import Vectors
 from dermray.storage import Location
 
 MAX_K = 1000
 Ids = Sequence[str | None] | None  # one for each query
 
-_RECORDED = [field.name for field in fields(Neighbor) if field.name != "distance"]
+_RECORDED = [field.name for field in fields(Neighbor)[1:]]
 _CHOICES = ("label", "confirmation", "tags", "sex", "site", "source", "split")
 _CANDIDATES_AT_ONCE = 1 << 16
 
@@ -54,7 +53,7 @@ class Index:
             for entry in manifest.segments
         ]
         self.records = all_records(self._segments)
-        self._shown = [segment.records.select(_RECORDED) for segment in self._segments]
+        self._shown = [segment.records.select(_RECORDED).columns for segment in self._segments]
         codes = None
         if compression and earlier and earlier.manifest.compression == compression:
             codes = earlier._nearest.codes
@@ -159,7 +158,7 @@ class Index:
         if (home := self._find(neighbor.digest)) is None:
             return None
         try:
-            return home[0].thumbnail(home[1]) or None
+            return self._segments[home[0]].thumbnail(home[1]) or None
         except FileNotFoundError:  # only in S3, where thumbnails are fetched one by one
             return None if (newer := self.latest()) is self else newer.thumbnail(neighbor)
 
@@ -167,11 +166,15 @@ class Index:
     def _electorate(self) -> Electorate:
         return Electorate(self.label_counts)
 
-    def _find(self, digest: int) -> tuple[OpenSegment, int] | None:
-        for segment in self._segments:
+    def _find(self, digest: int) -> tuple[int, int] | None:
+        """The segment and row of an image."""
+        for number, segment in enumerate(self._segments):
             if (same := segment.digests == digest).any():
-                return segment, int(same.argmax())
+                return number, int(same.argmax())
         return None
+
+    def _case(self, segment: int, row: int, distance: float) -> Neighbor:
+        return Neighbor(distance, *[column[row].as_py() for column in self._shown[segment]])
 
     def _owners(self, count: int, *ids: Ids) -> list[list[_Own]]:
         """Whose each query is: as its caller says, and as the index knows."""
@@ -184,7 +187,7 @@ class Index:
             digest = int(digests([sha256])[0]) if isinstance(sha256, str) else None
             owners.append([_Own(digest, _id(lesion), _id(patient))])
             if digest is not None and (home := self._find(digest)):
-                owners[-1].append(_owner(home[0].records.slice(home[1], 1).to_pylist()[0]))
+                owners[-1].append(_owner(self._case(*home, 0)))
         return owners
 
     def _choose(
@@ -192,11 +195,10 @@ class Index:
     ) -> list[Neighbor]:
         distances = distances / 2 if self.metric == "cosine" else np.sqrt(distances)
         homes = self._nearest.vectors.locate(positions)
-        rows = pa.concat_batches([self._shown[block].slice(row, 1) for block, row in homes])
         chosen: list[Neighbor] = []
         patients_of: dict[str, set[str | None]] = {}  # of each lesion id chosen so far
-        for distance, row in zip(distances.tolist(), rows.to_pylist(), strict=True):
-            case = _owner(row)
+        for distance, home in zip(distances.tolist(), homes, strict=True):
+            case = _owner(neighbor := self._case(*home, distance))
             if any(_is_related(case, query) for query in own):
                 continue
             if distinct and case.lesion:
@@ -205,7 +207,7 @@ class Index:
                 if seen and (case.patient is None or {None, case.patient} & seen):
                     continue
                 seen.add(case.patient)
-            chosen.append(Neighbor(distance=distance, **row))
+            chosen.append(neighbor)
             if len(chosen) == k:
                 break
         return chosen
@@ -244,20 +246,18 @@ def _open(folder: Location, earlier: Index | None) -> Index:
         ) as error:  # a writer may have committed since the manifest was read
             tried, manifest = manifest, read_index_manifest(folder)
             if tried.commit == manifest.commit:
-                raise UserError(
-                    f"{error.filename or error} is missing or damaged. "
-                    "Copy the whole index again, or rebuild it."
-                ) from None
+                raise damaged(error.filename or folder) from None
     return earlier
 
 
-def _id(value: object) -> str | None:
-    is_id = isinstance(value, str | int | np.integer)  # pandas gives NaN for a missing one
-    return (str(value).strip().lower() or None) if is_id else None
+def _id(given: object) -> str | None:
+    is_id = isinstance(given, str | int | np.integer)  # pandas gives NaN for a missing one
+    return (str(given).strip().lower() or None) if is_id else None
 
 
-def _owner(record: dict[str, Any]) -> _Own:
-    return _Own(record["digest"], _id(record["lesion_id"]), _id(record["patient_id"]))
+def _owner(case: Neighbor) -> _Own:
+    lesion, patient = case.lesion_id, case.patient_id
+    return _Own(case.digest, lesion and lesion.lower(), patient and patient.lower())
 
 
 def _is_related(case: _Own, query: _Own) -> bool:

@@ -12,8 +12,8 @@ EXACT_VALUES = 1 << 24  # 64 MB of vectors, which one core scans in a few millis
 TARGET_RECALL = 0.99
 _RECALL_AT = 10
 _TUNING_QUERIES = 500  # and as many again to measure the result
-_DEPTHS = (3, 5, 8, 16, 32, 64)
-_CODES_A_RERANK = 150  # re-ranking one vector takes about as long as scanning this many codes
+_DEPTHS = (2, 3, 5, 8, 16, 32, 64)
+_CODES_A_RERANK = 300  # re-ranking one vector takes about as long as scanning this many codes
 _SPARE = 8  # candidates beyond those wanted, as a scan's rounding may swap near ties
 
 
@@ -106,10 +106,13 @@ def tune(vectors: Vectors, keys: np.ndarray, codes: Codes) -> Tuning:
     best, least = (codes.lists, _DEPTHS[-1]), np.inf
     for probes in ladder:
         scanning = probes * len(codes) / codes.lists
-        costs = {depth: scanning + depth * _RECALL_AT * _CODES_A_RERANK for depth in _DEPTHS}
-        # Deepest first: where that fails, the lists are too few for any depth.
-        for depth in reversed([depth for depth in _DEPTHS if costs[depth] < least]):
-            if recall(probes, depth, fitting) < TARGET_RECALL:
+        before = 0.0
+        for depth in _DEPTHS:
+            if (cost := scanning + depth * _RECALL_AT * _CODES_A_RERANK) >= least:
                 break
-            best, least = (probes, depth), costs[depth]
+            if (found := recall(probes, depth, fitting)) >= TARGET_RECALL:
+                best, least = (probes, depth), cost
+            elif found - before < (TARGET_RECALL - found) / 4:  # only more lists would help
+                break
+            before = found
     return Tuning(probes=best[0], depth=best[1], recall=round(recall(*best, measuring), 4))

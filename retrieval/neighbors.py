@@ -11,9 +11,9 @@ from dermray.data.diagnoses import lineage
 class Neighbor:
     """A case in an index. All but its distance is what the tables recorded, or None."""
 
+    distance: float  # 1 - cosine, or Euclidean, as the index was built
     image_id: str
     path: str
-    distance: float  # 1 - cosine, or Euclidean, as the index was built
     label: str | None
     malignant: bool | None
     confirmation: str | None  # how the diagnosis was confirmed, such as by histopathology

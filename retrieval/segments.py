@@ -67,7 +67,7 @@ def on_disk(file: Location) -> Iterator[str]:
         yield str(copy)
 
 
-def damaged(file: Location) -> UserError:
+def damaged(file: object) -> UserError:
     return UserError(f"{file} is missing or damaged. Copy the whole index again, or rebuild it.")
 
 

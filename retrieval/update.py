@@ -22,6 +22,7 @@ from dermray.retrieval.filters import Filter, Where
 from dermray.retrieval.index import as_stored
 from dermray.retrieval.intake import DESCRIPTION, plan_intake
 from dermray.retrieval.manifest import IndexManifest, Metric, read_index_manifest
+from dermray.retrieval.segments import damaged
 from dermray.storage import Location
 from dermray.store import Writer
 
@@ -138,10 +139,7 @@ def _drafting(index: Folder) -> Iterator[Draft]:
         try:
             yield Draft(store, read_index_manifest(folder))
         except FileNotFoundError as error:
-            raise UserError(
-                f"{error.filename or error} is missing or damaged. "
-                "Copy the whole index again, or rebuild it."
-            ) from None
+            raise damaged(error.filename or folder) from None
 
 
 def _indexable(source: Folder | Results) -> Results:
