@@ -1,7 +1,7 @@
 """Judge RESULTS against the truth."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from dermray.storage_outputs import check_output, write_output
 if TYPE_CHECKING:
     from dermray.retrieval.index import IndexSource
 
+# The first that a sample has is the one whose images `n` counts.
 _FIGURES: dict[str, Callable[[Any], tuple[dict[str, Estimate], object]]] = {
     "diagnosis": figures.diagnosis_figures,
     "tags": figures.tag_figures,
@@ -66,20 +67,12 @@ def evaluate(
         from dermray.retrieval.index import open_index  # costs FAISS
 
         searches = search_sample(sample, stored, open_index(index))
-    if (main := sample.diagnosis or sample.tags or searches) is None:
+    if not (sample.diagnosis or sample.tags or searches):
         raise UserError(_why_nothing(sample, stored))
     possible = [sample.diagnosis, sample.tags, searches, sample.malignancy]
     tasks = {kind: task for kind, task in zip(_FIGURES, possible, strict=True) if task}
 
-    among = np.zeros(len(sample.cases), bool)
-    among[main.rows] = True
-    parts = []
-    for column, value, mask in subgroups(sample.cases, among, by):
-        within = {
-            kind: part for kind, task in tasks.items() if len((part := task.within(mask)).rows)
-        }
-        classes = len(np.unique(within["diagnosis"].truth)) if sample.diagnosis else 0
-        parts.append(Subgroup(column=column, value=value, classes=classes, **_figures(within)[0]))
+    parts = list(_subgroups(sample.cases, tasks, by))
     headlines, details = _figures(tasks)
     evaluation = Evaluation(
         **headlines,
@@ -117,6 +110,19 @@ def _figures(tasks: Mapping[str, Task]) -> tuple[dict[str, Any], dict[str, Any]]
     }, details
 
 
+def _subgroups(
+    cases: pd.DataFrame, tasks: Mapping[str, Task], by: Sequence[str]
+) -> Iterator[Subgroup]:
+    judged = np.zeros(len(cases), bool)
+    for task in tasks.values():
+        judged[task.rows] = True
+    for column, value, mask in subgroups(cases, judged, by):
+        parts = {kind: part for kind, t in tasks.items() if len((part := t.within(mask)).rows)}
+        if next(iter(tasks)) in parts:
+            classes = len(np.unique(parts["diagnosis"].truth)) if "diagnosis" in parts else 0
+            yield Subgroup(column=column, value=value, classes=classes, **_figures(parts)[0])
+
+
 def _strict_bmca(sample: Sample) -> float | None:
     if (task := sample.diagnosis) is None:
         return None
@@ -141,6 +147,6 @@ def _why_nothing(sample: Sample, results: Results) -> str:
             f"{why} The truth has {', '.join(lacking[:8])}, and the model "
             f"{', '.join([*spec.classes, *spec.tags][:8])}. Give other truth, or a --label-map."
         )
-    if sample.left_out.seen:
+    if sample.left_out.seen and cases["split"].equals(cases["_split"]):
         return f"{why} Score other images, or ask for these with --where split=train."
     return why

@@ -83,7 +83,8 @@ def _submission(results: Results, year: int | None) -> bytes:
     scores = np.column_stack([scores[:, homes == column].sum(axis=1) for column in columns])
     if isic.UNKNOWN in columns and not (homes == isic.UNKNOWN).any():
         scores = isic.with_unknown(scores[:, :-1], rows["novelty"].to_numpy())
-    if failed := np.count_nonzero(errors := rows["status"] != "ok"):
+    errors = rows["status"] != "ok"
+    if failed := errors.sum():
         scores[errors] = 1 / len(columns)
         say(f"{counted(failed, 'image')} with an error got equal probabilities, a wrong answer.")
     ids = pd.Index(_as_text(pa.array(rows["image_id"], pa.string())).to_pandas(), name="image")

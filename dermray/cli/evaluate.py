@@ -1,16 +1,22 @@
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 import dermray
 from dermray.cli import options
-from dermray.console import say
+from dermray.cli.printing import print_table
+from dermray.console import counted, say
 
-Results = Annotated[str, typer.Argument(help="The folder that `score` wrote.")]
+if TYPE_CHECKING:
+    from dermray.pipelines.evaluation.record import Evaluation
+
+_Cell = str | int | float | tuple[float, float] | None
+_Results = Annotated[str, typer.Argument(help="The folder that `score` wrote.")]
 
 
 def evaluate(
-    results: Results,
+    results: _Results,
     labels: options.Labels = None,
     tags: options.Tags = None,
     metadata: options.Metadata = None,
@@ -29,8 +35,6 @@ def evaluate(
     ] = None,
 ) -> None:
     """Judge results against the truth, on the images that the model has not seen."""
-    from dermray.pipelines.evaluation.summary import print_summary
-
     evaluation = dermray.evaluate(
         results,
         options.tables(labels, tags, metadata, column, label_map),
@@ -41,16 +45,16 @@ def evaluate(
     )
     if json:
         print(evaluation.model_dump_json(indent=1))
-        for caveat in evaluation.caveats():
-            say(caveat)
     else:
-        print_summary(evaluation)
+        _print(evaluation)
+    for caveat in evaluation.caveats():
+        (say if json else print)(caveat)
     if report:
         say(f"Wrote {report}.")
 
 
 def export(
-    results: Results,
+    results: _Results,
     out: Annotated[str, typer.Option(metavar="FILE", help="The CSV file to write.")],
     format: Annotated[
         Literal["csv", "isic"], typer.Option(help="A flat table, or a challenge submission.")
@@ -62,3 +66,56 @@ def export(
 ) -> None:
     """Write results as a table for a spreadsheet, or as an ISIC submission."""
     dermray.export(results, out, format=format, year=year)
+
+
+def _print(e: "Evaluation") -> None:
+    groups = counted(e.groups, "independent group")
+    print(f"\n{e.n:,} of {counted(e.images, 'image')}, in {groups} (patients, lesions or images)\n")
+    rows: list[Sequence[_Cell]] = [headline[1:] for headline in e.headlines()]
+    if e.diagnosis:
+        rows.append(("Calibration error, classes alike", e.diagnosis.calibration.error, "", ""))
+        rows.append(
+            ("Calibration error, images alike", e.diagnosis.calibration.plain_error, "", "")
+        )
+    _table(["Figure", "Value", "95% interval", "No skill"], rows)
+    if e.diagnosis:
+        classes = [((name, c.n, c.recall), c) for name, c in e.diagnosis.classes.items()]
+        _table(
+            ["Class", "Images", "Recall", "Sensitivity", "Specificity", "AUC", "AP"],
+            [
+                (*start, c.sensitivity, c.specificity, c.auc, c.ap)
+                for start, c in [*classes, (("Mean", e.n, e.bmca), e.diagnosis.mean)]
+            ],
+        )
+    if e.tags:
+        tags = [*e.tags.tags.items(), ("Macro mean", e.tags.macro)]
+        rows = [(name, t.n, t.precision, t.recall, t.f) for name, t in tags if t.n]
+        _table(["Tag", "Images", "Precision", "Recall", "F"], rows)
+    if e.subgroups:
+        first, *others = e.subgroup_headlines()
+        rows = [
+            (
+                *(f"{s.column}: {s.value}", s.n, s.classes or ""),
+                *(getattr(s, first.key), s.intervals.get(first.key)),
+                *(getattr(s, other.key) for other in others[:1]),
+            )
+            for s in e.subgroups
+        ]
+        titles = [first.title, "95% interval", *(other.title for other in others[:1])]
+        _table(["Subgroup", "Images", "Classes", *titles], rows)
+
+
+def _table(headings: Sequence[str], rows: Sequence[Sequence[_Cell]]) -> None:
+    print_table(headings, [[_text(cell) for cell in row] for row in rows])
+    print()
+
+
+def _text(cell: _Cell) -> str:
+    match cell:
+        case int():
+            return f"{cell:7,}"
+        case float():
+            return f"{cell:.3f}"
+        case (low, high):
+            return f"{low:.3f}-{high:.3f}"
+    return "-" if cell is None else str(cell)

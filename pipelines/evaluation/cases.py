@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 from dermray.data.cases import CASE_COLUMNS, Tables, read_cases
 from dermray.data.columns import columns_named
 from dermray.data.groups import group_ids
-from dermray.data.tables import read_table
+from dermray.data.table_options import TablePath
+from dermray.data.tables import read_tables
 from dermray.errors import UserError
 from dermray.model.folder import STARTER, Model
 from dermray.model.membership import Membership
@@ -34,7 +35,7 @@ def scored_cases(
     """
     stored = results.read([*_KEYS, *_DESCRIBED, "split", "status", "unfamiliar"])
     extra = [name for name in asked if name != "unfamiliar"]
-    if any(columns_named(read_table(path), isic.WEIGHT_COLUMN) for path in tables.paths("labels")):
+    if any(map(_has_weights, tables.paths("labels"))):
         extra.append(isic.WEIGHT_COLUMN)
     cases = read_cases(stored.select(_KEYS), tables, folder_labels=True, extra=extra)
     rows = stored.to_pandas()
@@ -86,6 +87,10 @@ def _seen_by_id(
     known = {pair for pair in set(pairs) if membership.split_of(None, *pair) in SEEN}
     seen[is_new] = [pair in known for pair in pairs]
     return seen
+
+
+def _has_weights(path: TablePath) -> bool:
+    return any(columns_named(table, isic.WEIGHT_COLUMN) for _, table in read_tables(path))
 
 
 def _weights(written: pd.Series | None, rows: pd.DataFrame) -> np.ndarray:

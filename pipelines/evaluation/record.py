@@ -40,18 +40,20 @@ class Figures(BaseModel, frozen=True):
     malignant_specificity: Figure = Field(None, title="Specificity at 95% sensitivity")
     tag_map: Figure = Field(None, title="Tag MAP")
     tag_macro_f: Figure = Field(None, title="Tag macro F")
-    precision_at_5: Figure = Field(None, title="Neighbours' precision at 5")
-    balanced_precision_at_5: Figure = Field(None, title="Class-balanced precision at 5")
-    vote_bmca: Figure = Field(None, title="BMCA of the neighbours' vote")
-    tag_hit_rate: Figure = Field(None, title="Neighbours that share a tag")
+    precision_at_5: Figure = Field(None, title="Precision at 5")
+    balanced_precision_at_5: Figure = Field(None, title="Balanced precision at 5")
+    vote_bmca: Figure = Field(None, title="Neighbours' vote, BMCA")
+    tag_hit_rate: Figure = Field(None, title="Neighbours sharing a tag")
     intervals: dict[str, Interval | None]  # 95%
     baselines: dict[str, float]  # the best that a model blind to the photo gets
 
     def headlines(self) -> list[Headline]:
+        """Those worth showing: not top-5, where there are no more than five classes."""
         return [
             Headline(key, field.title, value, self.intervals[key], self.baselines[key])
             for key, field in Figures.model_fields.items()
             if field.title and (value := getattr(self, key)) is not None
+            if key != "top5" or self.baselines[key] < 1 - 1e-9
         ]
 
 
@@ -87,6 +89,11 @@ class Evaluation(Figures, frozen=True):
         said = list(self.notes)
         if reasons := self.left_out.phrases():
             said.append(f"Left out: {'; '.join(reasons)}.")
+        for kind, part in [("Malignancy", self.malignancy), ("Tag", self.tags and self.tags.macro)]:
+            if part and part.n != self.n:
+                said.append(
+                    f"{kind} figures are of the {counted(part.n, 'image')} with such truth."
+                )
         for kind, names in [("classes", self.missing_classes), ("tags", self.missing_tags)]:
             if names:
                 said.append(f"True {kind} that the model lacks: {_listed(names)}.")
@@ -98,7 +105,7 @@ class Evaluation(Figures, frozen=True):
         classes = self.diagnosis.classes if self.diagnosis else {}
         if few := {name: c.n for name, c in classes.items() if 0 < c.n < _FEW_IMAGES}:
             said.append(
-                f"BMCA is less sure than its interval says, as some classes have under "
+                f"BMCA is noisier than an interval can show, as some classes have under "
                 f"{_FEW_IMAGES} images: {_listed(few)}."
             )
         if absent := sum(not figures.n for figures in classes.values()):

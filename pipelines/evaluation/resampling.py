@@ -14,7 +14,7 @@ from dermray.metrics import Outcomes, Ranking
 RESAMPLES = 1000
 MIN_GROUPS = 10  # a bootstrap over fewer is far too narrow
 _MAX_BLOCKS = 1000
-_MAX_LEVELS = 512
+_MAX_LEVELS = 256
 
 Interval = tuple[float, float]
 

@@ -23,13 +23,15 @@ _TAG_LISTS = pa.list_(pa.string())
 class LeftOut(BaseModel, frozen=True):
     """The rows that are not among the `n`, each under the first of these reasons that fits."""
 
-    filtered: int = Field(0, description="not matching --where")
-    seen: int = Field(0, description="seen in training or validation (image, lesion or patient)")
-    no_truth: int = Field(0, description="without truth")
-    zero_weight: int = Field(0, description="with no weight on the ISIC leaderboard")
-    errors: int = Field(0, description="that could not be scored")
-    broad_truth: int = Field(0, description="with truth broader than the model's classes")
-    missing_class: int = Field(0, description="of a class that the model lacks")
+    filtered: int = Field(default=0, description="not matching --where")
+    seen: int = Field(
+        default=0, description="seen in training or validation (image, lesion or patient)"
+    )
+    no_truth: int = Field(default=0, description="without truth")
+    zero_weight: int = Field(default=0, description="with no weight on the ISIC leaderboard")
+    errors: int = Field(default=0, description="that could not be scored")
+    broad_truth: int = Field(default=0, description="with truth broader than the model's classes")
+    missing_class: int = Field(default=0, description="of a class that the model lacks")
 
     def phrases(self) -> list[str]:
         return [f"{n:,} {LeftOut.model_fields[key].description}" for key, n in self if n]

@@ -85,7 +85,8 @@ def search_figures(task: Searches) -> tuple[dict[str, Estimate], None]:
         "precision_at_5": Estimate(resampler.mean(precisions), resampler.mean(chance)[0]),
         "balanced_precision_at_5": Estimate(class_mean(precisions), class_mean(chance)[0]),
         "vote_bmca": Estimate(
-            class_mean(task.predicted == task.truth), 1 / max(1, int(np.count_nonzero(sizes[0])))
+            class_mean(np.asarray(task.predicted) == task.truth),
+            1 / max(1, int(np.count_nonzero(sizes[0]))),
         ),
         "tag_hit_rate": Estimate(
             resampler.mean(task.tag_hits), resampler.mean(task.chance_tag_hits)[0]

@@ -8,6 +8,7 @@ from sklearn import metrics as sk
 
 import dermray
 from dermray import Tables, UserError
+from dermray.results import Results, open_results
 from tests.conftest import run_dermray
 from tests.pipelines import leaderboard
 from tests.pipelines.answers import HAM, answers_that_are, write_answers, write_table
@@ -139,6 +140,13 @@ def test_truth_that_is_only_benign_or_malignant_judges_seven_classes(judge, diag
         assert found.bmca == pytest.approx(sk.balanced_accuracy_score(malignant, risk > 0.5))
 
 
+def test_malignancy_takes_the_images_that_have_no_exact_diagnosis_too(judge):
+    table = {"dx": ["mel", "nv", None], "malignant": [1, 0, 0], "sex": ["male"] * 3}
+    found = judge(HAM, sure_of("mel", "nv", "mel"), table)
+    assert (found.n, found.left_out.broad_truth, found.malignancy.n) == (2, 1, 3)
+    assert found.malignant_auc == found.subgroups[0].malignant_auc == 0.75
+
+
 def test_tag_figures_of_a_worked_example(judge):
     stored = {
         "tag_scores": {
@@ -256,6 +264,12 @@ def test_an_index_is_judged_by_neighbours_found_by_brute_force(lesions, tiny_res
     page = report.read_text()
     assert page.count('<figure class="hit"') + page.count('<figure class="miss"') == 8 * 5
 
+    results = open_results(tiny_results)
+    blind = results.spec.model_copy(update={"classes": (), "tags": ()})
+    embedded = Results(results.folder, results.manifest.model_copy(update={"model": blind}))
+    alone = dermray.evaluate(embedded, tables, index=tmp_path / "index", report=report)
+    assert (alone.bmca, alone.n, alone.precision_at_5) == (None, found.n, found.precision_at_5)
+
 
 @pytest.mark.slow
 def test_the_command_prints_strict_json_or_a_summary(tmp_path):
@@ -267,4 +281,4 @@ def test_the_command_prints_strict_json_or_a_summary(tmp_path):
     assert printed.keys() >= {"top1", "top5", "map", "auc", "tag_macro_f"}
     lines = [line.split() for line in run_dermray(*arguments).stdout.splitlines()]
     assert ["BMCA", "0.750", "-", "0.500"] in lines
-    assert ["ward:", "[red]x", "3", "0.750"] in [line[:4] for line in lines]
+    assert ["ward:", "[red]x", "3", "2", "0.750"] in [line[:5] for line in lines]
