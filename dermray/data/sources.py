@@ -40,7 +40,7 @@ SCHEMA = pa.schema(
         ("fault", pa.large_string()),
     ]
 )
-TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet", ".txt")
+TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xls", ".parquet", ".txt")
 
 _LOOSE = -2  # in place of a zip method: the image is a file of its own
 _ROWS_A_BATCH = 20_000
