@@ -23,6 +23,8 @@ def write_inputs(folder: Path, rows: int, tags: int) -> None:
     import pyarrow as pa
     from pyarrow import csv
 
+    from dermray.model.folder import sha256
+    from dermray.model.membership import Membership
     from dermray.model.spec import BackboneSpec, Member, ModelSpec
     from dermray.results import ResultsManifest, write_results
     from dermray.storage import Location
@@ -55,13 +57,24 @@ def write_inputs(folder: Path, rows: int, tags: int) -> None:
         {"name": "none", "color_constancy": False, "mean": (), "std": (), "pooled": True}
         | {"image_size": 1, "width": 1, "gflops": 0}
     )
-    spec = ModelSpec(members=(Member(backbone=backbone),), views=(), classes=CLASSES, tags=names)
-    settings = ResultsManifest(model=spec, model_name="made-up", views=1, precision="fp32")
+    # RESULTS has no ids, so each lesion of the truth must be looked up in the model's split.
+    split = Membership.of(
+        ("train", f"image {n}", f"lesion {n}", None) for n in range(10_000)
+    ).pack()
+    spec = ModelSpec(
+        members=(Member(backbone=backbone),),
+        views=(),
+        classes=CLASSES,
+        tags=names,
+        split_sha256=sha256(split),
+    )
+    (folder / spec.split_file).write_bytes(split)
+    settings = ResultsManifest(model=spec, model_name=str(folder), views=1, precision="fp32")
     with write_results(Location.of(folder / "results"), settings) as writer:
         schema = writer.results.schema
-        table = pa.concat_tables(
-            [schema.empty_table(), known.cast(pa.schema(map(schema.field, known.column_names)))],
-            promote_options="default",
+        blank = dict.fromkeys(schema.names, pa.nulls(rows))
+        table = pa.table(blank | dict(zip(known.column_names, known.columns, strict=True))).cast(
+            schema
         )
         for start in range(0, rows, PART_ROWS):
             writer.add(table.slice(start, PART_ROWS))
@@ -95,7 +108,7 @@ def measure(rows: int, tags: int) -> str:
             found = json.load(process.stdout)
             peak = os.wait4(process.pid, 0)[2].ru_maxrss * 1024 / 1e9
         seconds = time.perf_counter() - start
-    assert found["n"] == rows
+    assert (found["n"], found["notes"]) == (rows, [])
     assert found["intervals"]["tag_map" if tags else "bmca"]
     return f"{rows:10,} {tags:5} {len(found['subgroups']):10} {seconds:7.1f} s {peak:6.2f} GB"
 

@@ -142,6 +142,8 @@ def _why_nothing(sample: Sample, results: Results) -> str:
         flags = " or ".join(useful.values())
         return f"There is no truth for the images of {results.folder}. Give a table with {flags}."
     why = f"No image is left to evaluate: {'; '.join(sample.left_out.phrases()) or 'no tag fits'}."
+    if sample.missing_classes.keys() == {"0", "1"}:
+        return f"{why} If 1 means malignant, name that column with --column malignant=NAME."
     if lacking := [*sample.missing_classes, *sample.missing_tags]:
         return (
             f"{why} The truth has {', '.join(lacking[:8])}, and the model "

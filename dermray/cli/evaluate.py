@@ -1,3 +1,4 @@
+import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -29,7 +30,7 @@ def evaluate(
     index: Annotated[
         str | None, typer.Option("--index", metavar="INDEX", help="Judge its nearest cases too.")
     ] = None,
-    json: options.Json = False,
+    as_json: options.Json = False,
     report: Annotated[
         str | None, typer.Option(metavar="FILE.html", help="Write a page with charts and photos.")
     ] = None,
@@ -43,12 +44,12 @@ def evaluate(
         index=index,
         report=report,
     )
-    if json:
-        print(evaluation.model_dump_json(indent=1))
+    if as_json:
+        print(json.dumps(evaluation.model_dump(), indent=2, allow_nan=False))
     else:
         _print(evaluation)
     for caveat in evaluation.caveats():
-        (say if json else print)(caveat)
+        (say if as_json else print)(caveat)
     if report:
         say(f"Wrote {report}.")
 

@@ -207,6 +207,7 @@ def test_where_takes_the_rows_that_match(judge, where, n):
         ({"dx": ["eczema", "acne"]}, {}, "truth has eczema, acne, and the model akiec"),
         ({"dx": TWO, "clinic": ["A", "B"]}, {"by": ["clinc"]}, "Did you mean 'clinic'"),
         ({"dx": TWO, "score_weight": [1, "x"]}, {}, "score_weight of ISIC_0000001.jpg is 'x'"),
+        ({"target": [0, 1]}, {}, "--column malignant=NAME"),
         ({"dx": TWO}, {"kind": "metadata"}, "no truth .* --labels"),
         ({"dx": TWO}, {"by": "tags"}, "Use --where tags=NAME"),
     ],
