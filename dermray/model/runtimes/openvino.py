@@ -48,6 +48,8 @@ class OpenVinoRuntime:
         self.capacity = threads
         self._pool = ThreadPoolExecutor(threads, "openvino")
         self._thread = threading.local()
+        # Two threads that make a process's first inference together can deadlock in the bindings.
+        self.submit(np.zeros((backbone.image_size, backbone.image_size, 3), np.uint8)).result()
 
     def submit(self, view: np.ndarray) -> Future[Features]:
         return self._pool.submit(self._infer, view)
