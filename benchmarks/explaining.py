@@ -86,9 +86,9 @@ def speed(photos: Path, model: str = "", count: int = 5) -> None:
             seconds[name].append(time.perf_counter() - started)
     classify, explain, peer = (np.array(times[1:]) for times in seconds.values())  # less warm-up
     for name, times in seconds.items():
-        print(f"{name}, seconds: {_spread(times[1:])}")
-    print(f"explain / classify: {_spread(explain / classify)}")
-    print(f"pytorch-grad-cam / explain: {_spread(peer / explain)}")
+        print(f"{name}, seconds: {spread(times[1:])}")
+    print(f"explain / classify: {spread(explain / classify)}")
+    print(f"pytorch-grad-cam / explain: {spread(peer / explain)}")
 
 
 @app.command()
@@ -104,7 +104,7 @@ def agreement(photos: Path, model: str = "", count: int = 5) -> None:
         stretched = [_resized(heat, expected.shape[::-1]).ravel() for heat in maps]
         correlations.append(np.corrcoef([expected.ravel(), *stretched])[0, 1:])
     for predictor, values in zip(predictors, np.transpose(correlations), strict=True):
-        print(f"{predictor.backend}, correlation: {_spread(values, 4)}")
+        print(f"{predictor.backend}, correlation: {spread(values, 4)}")
 
 
 @app.command()
@@ -139,7 +139,7 @@ def _resized(values: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
     return np.asarray(picture.resize(size, Image.Resampling.BILINEAR))
 
 
-def _spread(values: list[float] | np.ndarray, digits: int = 2) -> str:
+def spread(values: list[float] | np.ndarray, digits: int = 2) -> str:
     return f"{np.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
