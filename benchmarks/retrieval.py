@@ -24,6 +24,7 @@ import dermray
 from benchmarks.scoring import processor
 from dermray.model.novelty import unit_length
 from dermray.results import open_results, write_results
+from dermray.retrieval.filters import Filter
 from dermray.retrieval.index import open_index
 from dermray.storage import Location
 
@@ -129,8 +130,6 @@ def files(folder):
 
 
 def measure_filters(index, vectors, queries):
-    from dermray.retrieval.filters import Filter
-
     print("\n| Filter | Matching | First query, ms | Median, ms | Recall@10 |\n" + "|---" * 5 + "|")
     ids = index.records["image_id"].cast(pa.int64()).to_numpy()
     for where in FILTERS:
@@ -221,9 +220,8 @@ def run(real, sizes, peers, scratch):
     print(f"{processor()}; {len(kept):,} real vectors of width {kept.shape[1]}, the rest drawn")
     print(
         "\n| Cases | Build, s | Open, s | Median, ms | 99th, ms | Queries/s, batched | Recall@10 "
-        "| as recorded | Memory, MB | Mapped records, MB | Flat, MB | Add 1,000, s | It wrote, MB |\n"
-        + "|---" * 13
-        + "|"
+        "| as recorded | Memory, MB | Mapped records, MB | Flat, MB | Add 1,000, s "
+        "| It wrote, MB |\n" + "|---" * 13 + "|"
     )
     for size in sizes:
         building = timed(dermray.build_index, results, folder, grow_to(size))[0]
@@ -244,9 +242,7 @@ def run(real, sizes, peers, scratch):
             f"| {vectors[:size].nbytes / 1e6:,.0f} | {adding:.1f} | {written:.1f} |",
             flush=True,
         )
-    print(
-        f"\nAt {size:,} cases, with {index.manifest.compression and index.manifest.compression.tuning}"
-    )
+    print(f"\nAt {size:,} cases: {index.manifest.compression!r}")
     print(f"Erasing a patient: {timed(dermray.remove_from_index, folder, patients='P7')[0]:.1f} s")
     measure_filters(index, vectors, queries[:200])
     compare(index, vectors[:size], queries, truth, peers)

@@ -38,6 +38,8 @@ _PUBLIC = {
     "Evaluation": "pipelines.evaluation.record",
     "evaluate": "pipelines.evaluate",
     "export": "pipelines.export",
+    "Audit": "pipelines.audit_findings",
+    "audit": "pipelines.audit",
     "Index": "retrieval.index",
     "IndexSummary": "retrieval.update",
     "Neighbor": "retrieval.neighbors",
@@ -68,6 +70,8 @@ if TYPE_CHECKING:
     from dermray.model.predictor import Prediction as Prediction
     from dermray.model.predictor import Predictor as Predictor
     from dermray.model.predictor import load as load
+    from dermray.pipelines.audit import audit as audit
+    from dermray.pipelines.audit_findings import Audit as Audit
     from dermray.pipelines.evaluate import evaluate as evaluate
     from dermray.pipelines.evaluation.record import Evaluation as Evaluation
     from dermray.pipelines.export import export as export

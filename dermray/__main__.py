@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import dermray
-from dermray.cli import demo, download, evaluate, explain, index, labels, score, serve, train
+from dermray.cli import audit, demo, download, evaluate, explain, index, labels, score, serve, train
 from dermray.console import console
 from dermray.errors import UserError
 
@@ -26,6 +26,7 @@ app.command()(score.score)
 app.command()(evaluate.evaluate)
 app.command()(evaluate.export)
 app.command()(explain.explain)
+app.command()(audit.audit)
 app.command()(index.search)
 app.command()(serve.serve)
 

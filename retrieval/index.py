@@ -17,7 +17,7 @@ from dermray.model.spec import ModelSpec
 from dermray.retrieval.compressed import Codes
 from dermray.retrieval.filters import Filter, Where, distinct_values
 from dermray.retrieval.manifest import IndexManifest, Metric, read_index_manifest
-from dermray.retrieval.nearest import Nearest, Subset
+from dermray.retrieval.nearest import Nearest
 from dermray.retrieval.neighbors import Electorate, Neighbor, Vote
 from dermray.retrieval.segments import OpenSegment, all_records, damaged, digests
 from dermray.retrieval.vectors import Vectors

@@ -1,6 +1,6 @@
 """What an index must change to agree with a RESULTS and today's tables."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,15 +28,34 @@ class Intake:
     leaving: np.ndarray  # for each position, whether it goes
 
 
-def scored_cases(
-    results: Results, tables: Tables, extra: Sequence[str] = (), stored: pa.Table | None = None
-) -> pa.Table:
-    """The readable images of RESULTS, with what is recorded about them and never a prediction.
+def scan_rows(results: Results, columns: Sequence[str], rows: np.ndarray) -> Iterator[pa.Table]:
+    """These columns of these ascending rows, from only the parts that hold them."""
+    start = 0
+    for part in results.manifest.parts:
+        first, last = rows.searchsorted([start, start + part.rows])
+        if first < last:
+            yield results.read_part(part, columns).take(rows[first:last] - start)
+        start += part.rows
 
-    Each has DESCRIPTION, `extra`, its `digest`, its `row` in RESULTS and its `home` in `stored`,
+
+def scored_rows(results: Results) -> pa.Table:
+    return results.read(_SCORED).append_column(
+        "origin", pa.repeat(results.manifest.id, len(results))
+    )
+
+
+def scored_cases(
+    rows: pa.Table,
+    tables: Tables,
+    classes: Sequence[str],
+    extra: Sequence[str] = (),
+    stored: pa.Table | None = None,
+) -> pa.Table:
+    """The readable ones of `scored_rows`, with what is recorded about them and never a prediction.
+
+    Each has DESCRIPTION, `extra`, its `digest`, its `row` in `rows` and its `home` in `stored`,
     whose records fill the gaps that today's tables leave.
     """
-    rows = results.read(_SCORED)
     facts = _told(rows, tables, extra)
     readable = np.flatnonzero(pc.equal(rows["status"], "ok"))
     rows, facts = rows.take(readable), facts.take(readable)
@@ -53,13 +72,12 @@ def scored_cases(
         is_stale = is_relabelled if name in ("malignant", "confirmation") else False
         columns[name] = pc.coalesce(columns[name], pc.if_else(is_stale, None, known[name]))
     if not tables.labels:
-        for name, values in _from_folders(rows, results.spec.classes).items():
+        for name, values in _from_folders(rows, classes).items():
             columns[name] = pc.if_else(known["label"].is_null(), values, columns[name])
     if facts["split"].null_count == len(facts):  # else the tables' split is meant, not the model's
         columns["split"] = pc.coalesce(columns["split"], rows["split"])
 
     # An image stays with the RESULTS that brought it first.
-    rows = rows.append_column("origin", pa.repeat(results.manifest.id, len(rows)))
     is_foreign = pc.not_equal(rows["origin"], known["origin"]).fill_null(False)
     for name in ("origin", "path", "image_id"):
         columns[name] = pc.if_else(is_foreign, known[name], rows[name])
@@ -70,7 +88,7 @@ def plan_intake(
     results: Results, tables: Tables, where: Filter, stored: pa.Table, erased: Erased
 ) -> Intake:
     extra = [column for column in where.columns if column not in FACTS.names]
-    cases = scored_cases(results, tables, extra, stored)
+    cases = scored_cases(scored_rows(results), tables, results.spec.classes, extra, stored)
     digest, held = cases["digest"].to_numpy(), stored["digest"].to_numpy()
     is_erased = np.isin(digest, digest[erased.covers(cases)])  # one copy's patient is every copy's
     qualified = np.flatnonzero(~is_erased & where.matches(cases))

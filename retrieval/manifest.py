@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from dermray.errors import UserError
 from dermray.model.folder import SPEC_FILE
@@ -64,7 +64,7 @@ class IndexManifest(Manifest):
     segments: tuple[Segment, ...] = ()  # keys ascend through them
     next_key: int = 0  # a case keeps its key for as long as it is in the index
     compression: Compression | None = None
-    sources: dict[str, tuple[str, ...]] = {}  # the conditions on each RESULTS, by its id
+    sources: dict[str, tuple[str, ...]] = Field(default_factory=dict)  # --where, by RESULTS id
     erased_file: str | None = None
 
     @property

@@ -20,7 +20,7 @@ from dermray.retrieval import erasure
 from dermray.retrieval.draft import Batch, Draft
 from dermray.retrieval.filters import Filter, Where
 from dermray.retrieval.index import as_stored
-from dermray.retrieval.intake import DESCRIPTION, plan_intake
+from dermray.retrieval.intake import DESCRIPTION, plan_intake, scan_rows
 from dermray.retrieval.manifest import IndexManifest, Metric, read_index_manifest
 from dermray.retrieval.segments import damaged
 from dermray.storage import Location
@@ -182,22 +182,17 @@ def _take_in(
 
 
 def _batches(results: Results, new: pa.Table, manifest: IndexManifest) -> Iterator[Batch]:
-    """The new cases with their vectors and thumbnails, from only the parts that hold them."""
-    rows, start = new["row"].to_numpy(), 0
+    described, done = new.select([*DESCRIPTION, "digest"]), 0
     with progress("Indexing", len(new), "cases") as advance:
-        for part in results.manifest.parts:
-            first, last = rows.searchsorted([start, start + part.rows])
-            if first < last:
-                found = results.read_part(part, ["embedding", "thumbnail"])
-                found = found.take(rows[first:last] - start)
-                embeddings = pc.list_flatten(found["embedding"]).to_numpy().reshape(len(found), -1)
-                yield (
-                    new.select([*DESCRIPTION, "digest"]).slice(first, last - first),
-                    as_stored(embeddings, manifest),
-                    found["thumbnail"].fill_null(b"").to_pylist(),
-                )
-                advance(len(found))
-            start += part.rows
+        for found in scan_rows(results, ["embedding", "thumbnail"], new["row"].to_numpy()):
+            embeddings = pc.list_flatten(found["embedding"]).to_numpy().reshape(len(found), -1)
+            yield (
+                described.slice(done, len(found)),
+                as_stored(embeddings, manifest),
+                found["thumbnail"].fill_null(b"").to_pylist(),
+            )
+            done += len(found)
+            advance(len(found))
 
 
 def _matching(where: Filter) -> str:

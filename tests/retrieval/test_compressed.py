@@ -88,7 +88,8 @@ def test_a_compressed_index_is_erased_from_and_reopened_anywhere(place, tmp_path
     build_index(score(Archive(tmp_path / "archive", WIDTH), points), place, metric="euclidean")
     remove_from_index(place, images=["n3", "n999"])
     rows = np.setdiff1d(np.arange(1000), [3, 999])
-    assert recall(index := open_index(place), points, points[[3, 999]], rows) >= 0.9
+    index = open_index(place)
+    assert recall(index, points, points[[3, 999]], rows) >= 0.9
     (place / index.manifest.compression.file).write_bytes(b"cut short")
     with pytest.raises(UserError, match=r"faiss is missing or damaged"):
         open_index(place)
