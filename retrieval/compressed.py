@@ -1,7 +1,7 @@
 """Four-bit codes in inverted lists, which propose the candidates that `Vectors` re-ranks."""
 
 import errno
-from typing import Self
+from typing import Any, Self
 
 import faiss
 import numpy as np
@@ -19,9 +19,9 @@ _TRAINING_VALUES = 1 << 27
 class Codes:
     """Ids are the cases' keys, which never change."""
 
-    def __init__(self, index: faiss.IndexPreTransform) -> None:
+    def __init__(self, index: Any) -> None:  # FAISS's type stubs lack most of what is used here
         self._index = index
-        self._lists = faiss.downcast_index(index.index)
+        self._lists: Any = faiss.downcast_index(index.index)
         self._transform = faiss.downcast_VectorTransform(index.chain.at(0))
 
     @classmethod
@@ -59,7 +59,7 @@ class Codes:
         self._index.add_with_ids(vectors, keys)
 
     def remove(self, keys: np.ndarray) -> None:
-        lists = faiss.downcast_InvertedLists(self._lists.invlists)
+        lists: Any = faiss.downcast_InvertedLists(self._lists.invlists)
         before = [lists.list_size(number) for number in range(self.lists)]
         self._index.remove_ids(keys)
         # FAISS leaves an erased code behind, in the unused slots of a list's last block.
@@ -90,8 +90,11 @@ class Codes:
         self, queries: np.ndarray, count: int, probes: int, bitmap: np.ndarray | None = None
     ) -> np.ndarray:
         """Keys (queries, count), padded with -1. `bitmap` has a bit for each allowed key."""
-        selector = None if bitmap is None else faiss.IDSelectorBitmap(bitmap)
-        settings = faiss.SearchParametersIVF(nprobe=min(probes, self.lists), sel=selector)
+        settings = faiss.SearchParametersIVF()
+        settings.nprobe = min(probes, self.lists)
+        if bitmap is not None:
+            selector = faiss.IDSelectorBitmap(len(bitmap), faiss.swig_ptr(bitmap))
+            settings.sel = selector  # which does not keep it alive
         return self._lists.search(self._transform.apply(queries), count, params=settings)[1]
 
 

@@ -1,7 +1,7 @@
 """`--where COLUMN=VALUE`: which cases a search or a build takes."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -111,26 +111,30 @@ def _is_in(cells: pa.ChunkedArray, wanted: pa.Array) -> np.ndarray:
 
 def _accepted(column: str, value: str, present: list[str]) -> list[str]:
     """The recorded values that a typed one covers: the face has a nose, and `mel` is melanoma."""
-    if "," in value and plain_name(value) not in map(plain_name, present):
+    is_known = (column == "label" and is_standard(value)) or plain_name(value) in map(
+        plain_name, present
+    )
+    if "," in value and not is_known:
         pieces = filter(None, map(str.strip, value.split(",")))
-        if column != "label" or not is_standard(value):
-            return [name for piece in pieces for name in _accepted(column, piece, present)]
-    term: str | None = plain_name(value)
-    terms: Callable[[str], tuple[str | None, ...]] = lambda name: (plain_name(name),)  # noqa: E731
-    is_known = False
-    if column == "label":
-        term, terms, is_known = lineage(value)[0], lineage, is_standard(value)
-    elif column == "sex":
-        term, is_known = parse_sex(value), True
-    elif column == "site" and term not in map(plain_name, present):
-        term, terms, is_known = parse_site(value), site_lineage, True
-    elif column == "site":
-        term, terms = site_lineage(value)[0], site_lineage
-    accepted = [name for name in present if term in terms(name)]
-    if not accepted and not is_known:
+        return [name for piece in pieces for name in _accepted(column, piece, present)]
+    term = _terms(column, value)[0]
+    accepted = [name for name in present if term in _terms(column, name)]
+    if not (accepted or is_known or column == "sex" or (column == "site" and parse_site(value))):
         hint = suggestion(value, present) if present else f"No case has a recorded {column}."
         raise UserError(f"No case has {column} {value!r}. {hint}")
     return accepted
+
+
+def _terms(column: str, value: str) -> tuple[str | None, ...]:
+    """What all spellings of a value share, then each broader term."""
+    match column:
+        case "label":
+            return lineage(value)
+        case "site":
+            return site_lineage(value)
+        case "sex":
+            return (parse_sex(value),)
+    return (plain_name(value),)
 
 
 def _age_matches(ages: np.ndarray, values: list[str]) -> np.ndarray:

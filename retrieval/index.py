@@ -63,7 +63,7 @@ class Index:
             Vectors([segment.vectors for segment in self._segments], width),
             self.records["key"].to_numpy(),
             codes,
-            compression and compression.tuning,
+            compression.tuning if compression else None,
         )
         # Bound to the parts and not to `self`, so that dropping an Index unmaps it at once.
         nearest, records = self._nearest, self.records

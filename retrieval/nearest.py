@@ -59,12 +59,13 @@ class Nearest:
             )
             distances, positions = distances[:, :count], positions[:, :count]
             if (short := (positions < 0).any(axis=1)).any():  # the lists held too few
-                scanned = self.vectors.scan(queries[short], count, subset and subset.allowed)
+                allowed = subset.allowed if subset else None
+                scanned = self.vectors.scan(queries[short], count, allowed)
                 distances[short], positions[short] = self.vectors.rerank(queries[short], scanned)
         return distances, positions
 
     def _candidates(self, queries: np.ndarray, count: int, subset: Subset | None) -> np.ndarray:
-        allowed, codes, tuning = subset and subset.allowed, self.codes, self.tuning
+        allowed, codes, tuning = subset.allowed if subset else None, self.codes, self.tuning
         if not codes or not tuning or (subset and subset.bitmap is None) or count > len(codes) // 4:
             return self.vectors.scan(queries, count + _SPARE, allowed)
         wanted = max(count, _RECALL_AT)

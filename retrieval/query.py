@@ -30,9 +30,7 @@ class Similar:
 
 
 @overload
-def search(  # type: ignore[overload-overlap]
-    images: ImageInput, index: IndexSource, k: int = 5, **options: Any
-) -> Similar: ...
+def search(images: ImageInput, index: IndexSource, k: int = 5, **options: Any) -> Similar: ...
 
 
 @overload

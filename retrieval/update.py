@@ -61,7 +61,7 @@ def build_index(
         raise UserError(f"There is no metric {metric!r}. {suggestion(metric, get_args(Metric))}")
     scored, wanted = _indexable(results), Filter.parse(where)
     opened = _model_of(scored, model)
-    with Writer(Location.of(out), IndexManifest) as store:
+    with _writing(Location.of(out)) as store:
         before = store.manifest
         if before and not replace and before.sources.keys() != {scored.manifest.id}:
             raise UserError(
@@ -72,7 +72,7 @@ def build_index(
             metric=metric,
             model=opened.spec,
             model_folder=f"_model-{store.new_name()}",
-            erased_file=before and before.erased_file,
+            erased_file=before.erased_file if before else None,
         )
         draft = Draft(store, manifest)
         added, _, _ = _take_in(draft, scored, tables, wanted)
@@ -135,11 +135,17 @@ def remove_from_index(
 def _drafting(index: Folder) -> Iterator[Draft]:
     folder = Location.of(index)
     read_index_manifest(folder)  # before the lock, which would make a folder out of a typing slip
-    with Writer(folder, IndexManifest) as store:
-        try:
-            yield Draft(store, read_index_manifest(folder))
-        except FileNotFoundError as error:
-            raise damaged(error.filename or folder) from None
+    with _writing(folder) as store:
+        yield Draft(store, read_index_manifest(folder))
+
+
+@contextmanager
+def _writing(folder: Location) -> Iterator[Writer[IndexManifest]]:
+    try:
+        with Writer(folder, IndexManifest) as store:
+            yield store
+    except FileNotFoundError as error:
+        raise damaged(error.filename or folder) from None
 
 
 def _indexable(source: Folder | Results) -> Results:

@@ -1,8 +1,8 @@
 """Exact search over vectors that may be larger than memory. Distances are squared Euclidean."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 
 import faiss
 import numpy as np
@@ -43,12 +43,14 @@ class Vectors:
         """Positions (queries, up to count) of the nearest allowed rows, in no set order."""
         distances = np.empty((len(queries), 0), np.float32)
         positions = np.empty((len(queries), 0), np.int64)
+        knn = _knn_for(len(queries), count)
         for start, block in self.since(first):
             # Rows are picked here, since a GPU would ignore a selector of FAISS's own.
             rows = None if allowed is None else np.flatnonzero(allowed[start : start + len(block)])
             if rows is not None and not len(rows):
                 continue
-            near, found = _knn(queries, block if rows is None else block[rows], count)
+            chosen = block if rows is None else block[rows]
+            near, found = knn(queries, chosen, min(count, len(chosen)))
             distances = np.hstack([distances, near])
             positions = np.hstack([positions, start + (found if rows is None else rows[found])])
             if positions.shape[1] > count:
@@ -88,10 +90,11 @@ def has_gpu() -> bool:
     return faiss.get_num_gpus() > 0
 
 
-def _knn(queries: np.ndarray, rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    count = min(count, len(rows))
-    if len(queries) >= _GPU_QUERIES and count <= _GPU_MAX_K and has_gpu():
-        resources = faiss.StandardGpuResources()  # not to be shared between threads
-        resources.noTempMemory()
-        return faiss.knn_gpu(resources, queries, rows, count)
-    return faiss.knn(queries, rows, count)
+def _knn_for(queries: int, count: int) -> Callable[..., tuple[np.ndarray, np.ndarray]]:
+    """The GPU only proposes rows. Re-ranking is the CPU's, so the answers are the same."""
+    if queries < _GPU_QUERIES or count > _GPU_MAX_K or not has_gpu():
+        return faiss.knn
+    resources = faiss.StandardGpuResources()  # one for each scan, as threads may not share it
+    resources.noTempMemory()  # it would reserve memory that the network may need
+    resources.setPinnedMemory(0)
+    return partial(faiss.knn_gpu, resources)
