@@ -11,15 +11,22 @@ from dermray.model.head import activate, pack_head
 from dermray.model.membership import Membership
 from dermray.model.novelty import fit_novelty
 from dermray.model.predictor import Predictor
-from dermray.model.runtimes import choose_backend
+from dermray.model.runtimes import Runtime, choose_backend
 from dermray.model.spec import Member, ModelSpec, TagThreshold
 from dermray.model.thresholds import fit_frequency_threshold, fit_linear_threshold
 from dermray.model.views import FULL_VIEWS, standard_views
-from dermray.model.weights import pack, unpack
+from dermray.model.weights import pack
 from dermray.shards import ShardScorer
-from dermray.training.calibration import MAX_FITTING_IMAGES, calibrate, fit_stopping
+from dermray.training.calibration import (
+    MAX_FITTING_IMAGES,
+    calibrate,
+    finishing_views,
+    fit_stopping,
+)
 from dermray.training.job import Epoch, Job, Report
 from dermray.training.loop import Loop
+
+_GFLOPS_TO_REPAY_CONVERSION = 5000
 
 
 @dataclass(frozen=True)
@@ -35,34 +42,51 @@ def fit(job: Job, device: torch.device, report: Report) -> Outcome | None:
     loop = Loop(job, device, report)
     report(f"Training {job.recipe.backbone} on {device.type.upper()} at {loop.precision}.")
     loop.run()
-    report("Calibrating on the validation split.")
-    model = _finish(loop)
     if loop.rank > 0:
         return None
-    backend = choose_backend(model, "torch", device=device.type)
+    backbone, weights = pack(loop.network.backbone, loop.backbone_spec, job.recipe.compact)
+    spec = ModelSpec(members=(Member(backbone=backbone),), views=standard_views())
+    bare = Model(spec, held={backbone.weights_file: weights})
+
+    # From here on the stored weights run as they will for users, so what is fitted holds for them.
+    views, threads = finishing_views(job.examples), torch.get_num_threads()
+    worth_converting = views * backbone.gflops > _GFLOPS_TO_REPAY_CONVERSION
+    backend = choose_backend(bare, "auto" if worth_converting else "torch", device=device.type)
+    report(f"Calibrating and testing, on about {views:,} views.")
+    model = _calibrated(bare, backend.start(bare, backbone, threads), loop)
     test = job.examples.listing.take(job.examples.rows("test"))
-    rows = ShardScorer(Predictor(model, backend), "auto")(test)
+    rows = ShardScorer(Predictor(model, backend, threads), "auto")(test)
     return Outcome(model, loop.history, rows, backend.precision)
 
 
-def _finish(loop: Loop) -> Model:
-    job, network = loop.job, loop.network
-    recipe, examples = job.recipe, job.examples
-    backbone, weights = pack(network.backbone, loop.backbone_spec, recipe.compact)
-    if recipe.compact:  # fit to the rounded weights, which are the ones that users get
-        network.backbone.load_state_dict(unpack(backbone, weights).state_dict())
+def _calibrated(bare: Model, runtime: Runtime, loop: Loop) -> Model:
+    job, network_head = loop.job, loop.network.head()
+    recipe, examples, views = job.recipe, job.examples, bare.spec.views
 
-    random, views = np.random.default_rng(recipe.seed), standard_views()
+    def infer(rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Logits (rows, views, outputs) and the first view's embeddings."""
+        embeddings, metadata = [], []
+        for batch in loop.batches.plain(rows, views[:count], 16 * runtime.capacity):
+            futures = [runtime.submit(view) for view in batch.views.numpy()]
+            embeddings += [future.result().embedding for future in futures]
+            metadata += list(batch.metadata.numpy())
+        logits = np.array(list(map(network_head.logits, embeddings, metadata)))
+        return logits.reshape(len(rows), count, -1), np.array(embeddings[::count])
+
+    random = np.random.default_rng(recipe.seed)
     train, rows = (
         random.permutation(examples.rows(split))[:MAX_FITTING_IMAGES]
         for split in ("train", "validation")
     )
-    logits, embeddings = loop.infer(rows, views[:FULL_VIEWS])
+    logits, embeddings = infer(rows, FULL_VIEWS)
     calibration, _ = calibrate(logits, rows, examples, recipe)
     outputs = activate(logits, len(examples.classes), calibration)
-    head = pack_head(network.head(), fit_novelty(loop.infer(train, views[:1])[1], embeddings))
+    head = pack_head(network_head, fit_novelty(infer(train, 1)[1], embeddings))
     member = Member(
-        backbone=backbone, metadata=loop.encoding, calibration=calibration, head_sha256=sha256(head)
+        backbone=bare.spec.members[0].backbone,
+        metadata=loop.encoding,
+        calibration=calibration,
+        head_sha256=sha256(head),
     )
     split = _membership(job).pack()
     spec = ModelSpec(
@@ -75,8 +99,7 @@ def _finish(loop: Loop) -> Model:
         photos=recipe.photos,
     )
     spec.stopping = fit_stopping(outputs, examples.labels[rows], spec)
-    files = {backbone.weights_file: weights, member.head_file: head, spec.split_file: split}
-    return Model(spec, held=files)
+    return Model(spec, held={**bare.held, member.head_file: head, spec.split_file: split})
 
 
 def _tag_threshold(confidences: np.ndarray, rows: np.ndarray, job: Job) -> TagThreshold | None:

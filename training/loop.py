@@ -3,7 +3,7 @@
 import io
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -57,7 +57,7 @@ class Loop:
         self.precision = _training_precision(device)
         self._optimizer = make_optimizer(self.network, recipe)
         self._scaler = torch.GradScaler(device.type, enabled=self.precision == "fp16")
-        self._batches = Batches(examples, self.encoding, recipe, job.cache)
+        self.batches = Batches(examples, self.encoding, recipe, job.cache)
         self._weights = sampling_weights(examples, recipe)
         self._shares = torch.tensor(class_shares(examples, self._weights), dtype=torch.float32).to(
             device
@@ -84,7 +84,7 @@ class Loop:
         total_steps, allowed = recipe.epochs * self._epoch_steps, self._seconds_allowed()
         started = time.monotonic() - state.seconds
         saved, losses = state.seconds, []
-        batches = self._batches.augmented(self._draws(state.step, total_steps))
+        batches = self.batches.augmented(self._draws(state.step, total_steps))
         while state.done < 1:
             # Taken at the middle of the step, so that neither the first nor the last has no rate.
             follow_schedule(self._optimizer, recipe, min(state.done + 0.5 / total_steps, 1))
@@ -108,21 +108,20 @@ class Loop:
                 saved = state.seconds
         self.network.load_state_dict(self._best)
 
-    def infer(self, rows: np.ndarray, views: Sequence[View]) -> tuple[np.ndarray, np.ndarray]:
-        """Logits (rows, views, outputs) and the first view's embeddings, shared among workers."""
+    def _logits(self, rows: np.ndarray) -> np.ndarray:
+        """Of each row's centre view, as (rows, 1, outputs). The workers share the work."""
         self.network.eval()
         outputs = []
         share = np.array_split(rows, self._workers)[self.rank]
-        for batch in self._batches.plain(share, views, self._piece // 2):
+        for batch in self.batches.plain(share, [View()], self._piece // 4):
             with torch.no_grad(), arithmetic(self.device.type, self.precision):
-                pair = self.network(batch.views.to(self.device), batch.metadata.to(self.device))
-            outputs.append([tensor.cpu().numpy() for tensor in pair])
+                logits = self.network(batch.views.to(self.device), batch.metadata.to(self.device))
+            outputs.append(logits.cpu().numpy())
         if self._workers > 1:
             gathered: list[Any] = [None] * self._workers
             dist.all_gather_object(gathered, outputs)
-            outputs = [pair for worker in gathered for pair in worker]
-        logits, embeddings = map(np.concatenate, zip(*outputs, strict=True))
-        return logits.reshape(len(rows), len(views), -1), embeddings[:: len(views)]
+            outputs = [part for worker in gathered for part in worker]
+        return np.concatenate(outputs)[:, None]
 
     def _draws(self, first_step: int, total_steps: int) -> Iterator[list[tuple[int, int]]]:
         size, steps = self._batch_size, self._epoch_steps
@@ -145,7 +144,7 @@ class Loop:
             strict=True,
         ):
             with arithmetic(self.device.type, self.precision):
-                logits, _ = model(views, metadata)
+                logits = model(views, metadata)
             loss = total_loss(logits, rows, self.job.examples, self._shares, recipe)
             loss = loss * self._workers / self._batch_size
             self._scaler.scale(loss).backward()
@@ -171,9 +170,9 @@ class Loop:
         if self.job.deadline is None:
             return math.inf
         rows = self.job.examples.rows("train")[: self._piece * self._workers]
-        self.infer(rows, [View()])  # the first pass is slow, and would mislead
+        self._logits(rows)  # the first pass is slow, and would mislead
         started = time.monotonic()
-        self.infer(rows, [View()])
+        self._logits(rows)
         seconds_a_view = (time.monotonic() - started) / len(rows)
         left = self.job.deadline - time.time()
         finishing = seconds_a_view * finishing_views(self.job.examples) + _WRITING_SECONDS
@@ -182,7 +181,7 @@ class Loop:
 
     def _end_epoch(self, training_loss: float) -> None:
         state, rows = self._state, self.job.examples.rows("validation")
-        logits, _ = self.infer(rows, [View()])
+        logits = self._logits(rows)
         if not np.isfinite(logits).all():
             raise UserError("The network's outputs became nan. Try a lower learning_rate.")
         loss, figures = validate(logits, rows, self.job.examples, self.job.recipe)

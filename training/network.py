@@ -45,12 +45,11 @@ class Network(nn.Module):
                 for parameter in layer:
                     parameter.requires_grad_(False)
 
-    def forward(self, views: Tensor, metadata: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits and embeddings."""
+    def forward(self, views: Tensor, metadata: Tensor) -> Tensor:
         _, embeddings = self.backbone(views)
         with torch.autocast(views.device.type, enabled=False):
             joined = torch.cat([embeddings, self.hidden(metadata).relu()], dim=1)
-            return self.output(joined), embeddings
+            return self.output(joined)
 
     def layers(self) -> list[list[nn.Parameter]]:
         """The backbone's parameters, layer by layer from the input."""
