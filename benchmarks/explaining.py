@@ -25,7 +25,7 @@ from dermray.model.color_constancy import shades_of_gray
 from dermray.model.folder import sha256
 from dermray.model.heatmaps import Explainer
 from dermray.model.membership import Membership
-from dermray.model.overlays import as_png
+from dermray.model.overlays import as_png, hotter_half
 from dermray.model.views import FULL_VIEWS, render
 from dermray.model.weights import load_backbone
 
@@ -116,18 +116,19 @@ def masks(photos: Path, masks: Path, model: str = "starter", count: int | None =
 
     def shares(path: Path) -> tuple[bool, list[float]]:
         data = (photos / path.name.replace("_segmentation.png", ".jpg")).read_bytes()
-        heat = explainer.explain_photo(predictor.open(data), Patient(), FULL_VIEWS).heat
+        explanation = explainer.explain_photo(predictor.open(data), Patient(), FULL_VIEWS)
+        heat = explanation.heat
         inside = _resized(np.asarray(Image.open(path).convert("L")) / 255, heat.shape[::-1])
         y, x = np.meshgrid(*(np.linspace(-0.5, 0.5, side) for side in heat.shape), indexing="ij")
         blobs = [np.exp(-(x**2 + y**2) / (2 * sigma**2)) for sigma in (1 / 4, 1 / 6)]
-        maps = [heat, *blobs, np.ones_like(heat)]
+        maps = [heat, hotter_half(heat, explanation.seen), *blobs, np.ones_like(heat)]
         trained_on = membership.split_of(sha256(data), None, None) == "train"
         return trained_on, [(one * inside).sum() / (one.sum() or 1) for one in maps]
 
     with ThreadPoolExecutor(predictor.concurrency) as pool:
         rows = list(pool.map(shares, sorted(masks.glob("*_segmentation.png"))[:count]))
     print("Mean share of heat inside the lesion, with its standard error")
-    names = ["dermray", "centred blob, sigma 1/4", "centred blob, sigma 1/6", "even heat"]
+    names = ["raw map", "as drawn", "centred blob, sigma 1/4", "the same, sigma 1/6", "even heat"]
     for title, chosen in [("all", rows), ("not trained on", [r for r in rows if not r[0]])]:
         print(f"{title}: {len(chosen)} photos")
         for name, values in zip(names, np.transpose([row for _, row in chosen]), strict=False):

@@ -7,6 +7,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.routing import Route
 
 import dermray
 from dermray.errors import (
@@ -47,19 +48,21 @@ def create_app(service: Service, token: str | None) -> FastAPI:
     app.get("/healthz")(healthz)
     app.get("/readyz", responses={503: {"model": schemas.Problem}})(readyz)
     app.get("/metrics", response_class=Response)(metrics)
-    for path, (name, kind) in _FILES.items():
-        app.add_route(path, Response((_WEB / name).read_bytes(), media_type=kind), ["GET"])
-    app.add_route("/docs", HTMLResponse(reference_page(app.openapi())), ["GET"])
+    pages = {
+        path: Response((_WEB / name).read_bytes(), media_type=kind)
+        for path, (name, kind) in _FILES.items()
+    }
+    pages["/docs"] = HTMLResponse(reference_page(app.openapi()))
+    app.routes.extend(Route(path, page, methods=["GET"]) for path, page in pages.items())
     app.exception_handler(UserError)(_mistake)
     app.exception_handler(RequestValidationError)(_invalid_form)
     app.exception_handler(Exception)(_fault)
-    routes = app.openapi()["paths"]
     app.add_middleware(
         Gate,
         service=service,
         token=token,
-        public={*_FILES, "/docs", "/openapi.json", "/healthz", "/readyz"},
-        guarded=set(routes),
+        public={*pages, "/openapi.json", "/healthz", "/readyz"},
+        guarded=set(app.openapi()["paths"]),
     )
     return app
 

@@ -15,7 +15,7 @@ from dermray.serving.backlog import unavailable
 from dermray.serving.service import Service
 
 MAX_REQUEST_BYTES = 64 * 10**6
-_MAX_BYTES_HELD = 8 * MAX_REQUEST_BYTES  # by all requests together
+_MAX_BYTES_HELD = 4 * MAX_REQUEST_BYTES  # by all requests together
 _STALLED_SECONDS = 30
 _HEADERS = {
     "Cache-Control": "no-store",

@@ -4,6 +4,7 @@ A cluster puts the same app behind Serve's proxy (`deployments.py`). Going witho
 a hop, opens the probes before Ray is up, and keeps a refused upload out of memory.
 """
 
+import logging
 import math
 import signal
 import socket
@@ -118,6 +119,7 @@ def _replicas(model: Model, backend: Backend, name: str) -> Iterator[Replicas]:
     deployment = ModelReplica.options(  # type: ignore[attr-defined]
         num_replicas=count, ray_actor_options={"num_cpus": cpus, "num_gpus": gpus}
     )
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
     serve.start(proxy_location="Disabled", logging_config=QUIET)
     application = deployment.bind(ray.put(backend.portable(model)), backend)
     try:

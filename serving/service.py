@@ -80,7 +80,7 @@ class Service:
     async def _follow_index(self) -> None:
         """Requests in progress keep the commit that they began with."""
         complaint = ""
-        while index := self.index:
+        while (index := self.index) is not None:
             await asyncio.sleep(_INDEX_CHECK_SECONDS)
             try:
                 if (latest := await asyncio.to_thread(index.latest)) is not index:

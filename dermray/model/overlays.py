@@ -11,8 +11,8 @@ from dermray.model.views import LONG_SIDE
 _RAMP = np.array(
     [
         [0.00, 40, 70, 220, 0],
-        [0.10, 40, 70, 220, 0],
-        [0.30, 20, 170, 235, 110],
+        [0.05, 40, 70, 220, 0],
+        [0.28, 20, 170, 235, 100],
         [0.50, 70, 225, 110, 135],
         [0.70, 255, 225, 30, 150],
         [0.85, 255, 125, 10, 160],
@@ -20,15 +20,24 @@ _RAMP = np.array(
     ]
 )
 _LEVELS = np.linspace(0, 1, 255)
-_UNSEEN_SHADE = [20, 20, 24, 110]
+_UNSEEN_SHADE = [20, 20, 24, 80]
 _PALETTE = np.vstack(
     [np.transpose([np.interp(_LEVELS, _RAMP[:, 0], band) for band in _RAMP.T[1:]]), _UNSEEN_SHADE]
 ).astype(np.uint8)
 
 
+def hotter_half(heat: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """The heat above the median, from 0 to 1.
+
+    A transformer's attention spreads some evidence to every patch, which would hide the photo.
+    """
+    floor = np.median(heat[seen]) if seen.any() else 0
+    return (heat - floor).clip(0) / max(1 - floor, 1e-6)
+
+
 def heat_layer(heat: np.ndarray, seen: np.ndarray) -> Image.Image:
     """A picture with a transparent palette. What no view covered is shaded, not left as if cold."""
-    levels = np.where(seen, np.rint(heat * (len(_LEVELS) - 1)), len(_LEVELS))
+    levels = np.where(seen, np.rint(hotter_half(heat, seen) * (len(_LEVELS) - 1)), len(_LEVELS))
     layer = Image.fromarray(levels.astype(np.uint8))
     layer.putpalette(_PALETTE.tobytes(), "RGBA")
     return layer

@@ -10,6 +10,7 @@ import dermray
 from dermray.errors import UserError
 from dermray.model.folder import Model
 from dermray.model.heatmaps import accumulate, find_target
+from dermray.model.overlays import heat_layer
 from dermray.model.predictor import Predictor
 from dermray.model.runtimes import choose_backend
 from dermray.model.views import View, render
@@ -135,7 +136,14 @@ def test_the_overlay_marks_heat_and_unseen_edges_and_leaves_the_rest(predictor):
     overlay = dermray.explain(spotted((0.5, 0.5)), predictor, views=1).overlay()
     assert np.asarray(overlay)[82:98, 112:128, 0].max() > BLUE[0] + 100
     assert overlay.getpixel((60, 160)) == SKIN
-    assert sum(overlay.getpixel((5, 90))) < 0.75 * sum(SKIN)
+    assert sum(overlay.getpixel((5, 90))) < 0.8 * sum(SKIN)
+
+
+def test_evidence_that_is_spread_everywhere_does_not_hide_the_photo():
+    heat = np.full((4, 4), 0.8)
+    heat[1, 2] = 1
+    opacity = np.asarray(heat_layer(heat, heat > 0).convert("RGBA"))[..., 3]
+    assert np.argwhere(opacity).tolist() == [[1, 2]]
 
 
 @pytest.mark.parametrize("size", [(1, 1), (70_000, 3)])

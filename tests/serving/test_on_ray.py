@@ -14,7 +14,7 @@ import yaml
 from dermray.cluster import ray_session
 from tests.serving.conftest import BLUE, Client, wait_until
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")]
 
 
 def replicas_of(process):
