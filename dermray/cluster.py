@@ -38,6 +38,9 @@ def ray_session() -> Iterator[None]:
         return
     with ExitStack() as stack:
         stack.callback(ray.shutdown)
+        # Below this level, Ray's core prints a false alarm about every Ray Data actor.
+        level = os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")
+        stack.enter_context(patch.dict(os.environ, RAY_BACKEND_LOG_LEVEL=level))
         if has_cluster():
             _join()
         else:

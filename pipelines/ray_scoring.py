@@ -46,14 +46,13 @@ def plan_pool(backend: Backend) -> Pool:
 class _Actor:
     def __init__(
         self,
-        model_ref: bytes,
+        model: "ray.ObjectRef[Model]",
         backend: Backend,
         cpus: int,
         views: Views,
         heatmaps: bool,
     ) -> None:
-        model = ray.get(ray.cloudpickle.loads(model_ref))
-        self._scorer = ShardScorer(Predictor(model, backend, cpus), views, heatmaps)
+        self._scorer = ShardScorer(Predictor(ray.get(model), backend, cpus), views, heatmaps)
 
     def __call__(self, shard: pa.Table) -> pa.Table:
         return self._scorer(shard)
@@ -77,11 +76,9 @@ def score_on_ray(
     dataset.context.print_on_execution_start = False
     # Rows are committed as they come, so Ray must not hold small outputs back to join them.
     dataset.context.target_min_block_size = 0
-    # Each node fetches the model once. Pickling the reference pins it for actors that restart.
-    model_ref = ray.cloudpickle.dumps(ray.put(backend.portable(model)))
-    warnings.filterwarnings(
-        "ignore", "`ray_remote_args` is deprecated"
-    )  # retries have no other way
+    model_ref = ray.put(backend.portable(model))  # each node fetches it once
+    # Ray has no named argument yet for limiting retries.
+    warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
     scored = dataset.map_batches(
         _Actor,
         fn_constructor_args=(model_ref, backend, pool.cpus, views, heatmaps),

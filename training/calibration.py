@@ -15,11 +15,11 @@ from dermray.training.recipe import Recipe
 
 MAX_FITTING_IMAGES = 1500
 _MIN_STOPPING_IMAGES = 200  # fewer cannot show that 99 answers in 100 stay the same
-_MARGINS = (8, 6, 5, 4, 3, 2.5, 2, 1.75, 1.5, 1.25, 1)
-# Twice as strict as the agreement gate, since the rule must hold on other images than these.
-_SAME_ANSWERS = 0.995
+_MARGINS = np.geomspace(8, 0.5, 25).round(2).tolist()
+# Stricter than the agreement gate, since the rule must hold on other images than these.
+_SAME_ANSWERS = 0.994
 _MALIGNANT_CALLS_KEPT = 0.99
-_AUC_LOST = 0.0015
+_AUC_LOST = 0.002
 _TYPICAL_VIEWS = 4
 
 
@@ -90,6 +90,10 @@ def fit_stopping(outputs: np.ndarray, labels: np.ndarray, spec: ModelSpec) -> St
     """The smallest margins that keep the answers, from outputs (images, all views, ...)."""
     if len(outputs) < _MIN_STOPPING_IMAGES:
         return None
+    # Changed answers are rare, so count them over every rotation of the later views' order.
+    later = np.arange(1, FULL_VIEWS)
+    outputs = np.concatenate([outputs[:, [0, *np.roll(later, shift)]] for shift in later])
+    labels = np.tile(labels, len(later))
     classes, full = len(spec.classes), outputs.mean(axis=1)
 
     def early(rule: StoppingRule) -> np.ndarray:

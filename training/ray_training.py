@@ -132,7 +132,7 @@ def _worker(config: dict[str, Any]) -> None:
     device = (
         torch.device("cuda", torch.cuda.current_device()) if config["gpu"] else torch.device("cpu")
     )
-    fills_own_cache = not job.cache.folder.exists()
+    fills_own_cache = context.get_local_rank() == 0 and not job.cache.folder.exists()
     try:
         outcome: Any = fit(job, device, report)
     except UserError as error:  # trying again would not help, so Ray is not told

@@ -22,10 +22,13 @@ def sampling_weights(examples: Examples, recipe: Recipe) -> np.ndarray:
 
 
 def class_shares(examples: Examples, weights: np.ndarray) -> np.ndarray:
-    """How often each class is drawn under these weights."""
+    """How often each class is drawn under these weights.
+
+    A class with only held-out images gets 1, so that logit adjustment never favours it.
+    """
     labelled = examples.labels != UNLABELLED
-    totals = np.bincount(examples.labels[labelled], weights[labelled], len(examples.classes)) + 1e-9
-    return totals / totals.sum()
+    totals = np.bincount(examples.labels[labelled], weights[labelled], len(examples.classes))
+    return np.divide(totals, totals.sum(), out=np.ones(len(totals)), where=totals > 0)
 
 
 def draw_epoch(weights: np.ndarray, count: int, seed: int, epoch: int) -> np.ndarray:
