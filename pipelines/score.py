@@ -31,11 +31,11 @@ from dermray.store import read_manifest
 Engine = Literal["auto", "ray", "local"]
 Pathlike = str | os.PathLike[str]
 
-_SHARD_SECONDS = 5
+_SHARD_SECONDS = 10
 _COMMIT_SECONDS = 10
 _WORTH_RAY_SECONDS = 60
 # Rough rates of one core, which only size shards and choose the engine.
-_GFLOPS_A_SECOND = 100
+_GFLOPS_A_SECOND = 150
 _BYTES_A_SECOND = 30e6
 _SECONDS_AN_IMAGE = 0.005
 _CORES_A_GPU = 50

@@ -25,7 +25,7 @@ from dermray.training.optimization import follow_schedule, make_optimizer
 from dermray.training.sampling import class_shares, draw_epoch, sampling_weights
 
 CHECKPOINT_SECONDS = 120
-_ALL_PATCHES_FROM = 0.9  # the end of a run sees whole views, as inference will
+_ALL_PATCHES_FROM = 0.88  # the end of a run sees whole views, as inference will
 _CPU_VIEW_PIXELS = 32 * 224**2  # at once; a larger batch is accumulated in pieces
 _GPU_VIEW_PIXELS = 4 * _CPU_VIEW_PIXELS
 _LEAST_TRAINING_SHARE = 0.5  # of a time budget, however long finishing may take

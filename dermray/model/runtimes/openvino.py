@@ -46,7 +46,8 @@ class OpenVinoRuntime:
             },
         )
         self.capacity = threads
-        self._pool = ThreadPoolExecutor(threads, "openvino")
+        # Two requests a stream, so that a core never waits for Python to hand it the next.
+        self._pool = ThreadPoolExecutor(2 * threads, "openvino")
         self._thread = threading.local()
         # Two threads that make a process's first inference together can deadlock in the bindings.
         self.submit(np.zeros((backbone.image_size, backbone.image_size, 3), np.uint8)).result()
