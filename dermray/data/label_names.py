@@ -15,7 +15,7 @@ from dermray.data.spelling import Stems, one_typo_apart, spelling_keys, stems, u
 from dermray.data.table_options import TablePath, Tables
 from dermray.data.tables import read_table
 from dermray.errors import UserError, suggestion
-from dermray.storage import Location
+from dermray.storage_outputs import write_output
 
 RULES = ("safe", "paper")
 DECISIONS = ("merged", "proposed", "kept")
@@ -48,15 +48,16 @@ def merge_labels(
     read = [(str(path), read_table(path)) for path in (reference, *given.paths("labels"))]
     check_chosen(given.columns, [rows for _, rows in read])
     known, *atlases = (_names(name, rows, given.columns) for name, rows in read)
-    maps = merge_names([name for atlas in atlases for name in atlas], known)
+    merges = merge_names([name for atlas in atlases for name in atlas], known, rule)
     if out is not None:
-        _write(maps, rule, Location.of(out))
-    counts = maps[rule]["decision"].value_counts()
+        inert = merges.replace(f"^({_FORMULA})", r"'\1", regex=True)
+        write_output(out, inert.to_csv(index=False, lineterminator="\n").encode())
+    counts = merges["decision"].value_counts()
     tally = ", ".join(f"{counts.get(decision, 0):,} {decision}" for decision in DECISIONS)
-    say(f"{counted(len(maps[rule]), 'name')}: {tally}.")
+    say(f"{counted(len(merges), 'name')}: {tally}.")
     if "proposed" in counts:
         say("A proposal has no effect until you change its decision to merged.")
-    return maps[rule]
+    return merges
 
 
 def _names(name: str, rows: pd.DataFrame, chosen: Mapping[str, str]) -> list[str]:
@@ -69,28 +70,23 @@ def _names(name: str, rows: pd.DataFrame, chosen: Mapping[str, str]) -> list[str
     return records.values["label"].dropna().unique().tolist()
 
 
-def merge_names(names: Sequence[str], reference: Sequence[str]) -> dict[str, pd.DataFrame]:
-    """The map that each rule gives."""
+def merge_names(names: Sequence[str], reference: Sequence[str], rule: str = "safe") -> pd.DataFrame:
     nearest = _Nearest(reference)
     taxonomy = _Spellings()
     for name in reference:
         taxonomy.add(name)
     leftovers = _Spellings()  # two atlases may share a disease that the reference lacks
-    rows: dict[str, list[tuple[str, str, float, str]]] = {rule: [] for rule in RULES}
+    rows = []
     for name in dict.fromkeys(names):
-        like = nearest.find(name)
-        rows["paper"].append(_row(name, like, "merged"))
-        if same := taxonomy.find(name) or leftovers.find(name):
-            rows["safe"].append(_row(name, same, "merged"))
+        if rule == "paper":
+            rows.append(_row(name, nearest.find(name), "merged"))
+        elif same := taxonomy.find(name) or leftovers.find(name):
+            rows.append(_row(name, same, "merged"))
         else:
-            rows["safe"].append(_row(name, like, "proposed"))
+            rows.append(_row(name, nearest.find(name), "proposed"))
             leftovers.add(name)
-    header = ["name", "merged_into", "similarity", "decision"]
-    maps = {rule: pd.DataFrame(rows[rule], columns=header) for rule in RULES}
-    return {
-        rule: table.sort_values("name", key=lambda names: names.str.lower(), ignore_index=True)
-        for rule, table in maps.items()
-    }
+    rows.sort(key=lambda row: row[0].lower())
+    return pd.DataFrame(rows, columns=["name", "merged_into", "similarity", "decision"])
 
 
 def _row(name: str, into: str | None, decision: str) -> tuple[str, str, float, str]:
@@ -149,19 +145,6 @@ class _Spellings:
         alike = self.by_initials[tuple(word[:2] for word in words)]
         slips = {other: known for other, known in alike if one_typo_apart(words, other)}
         return slips.popitem()[1] if len(slips) == 1 else None
-
-
-def _write(maps: dict[str, pd.DataFrame], rule: str, out: Location) -> None:
-    def as_csv(table: pd.DataFrame) -> bytes:
-        inert = table.replace(f"^({_FORMULA})", r"'\1", regex=True)
-        return inert.to_csv(index=False, lineterminator="\n").encode()
-
-    files = {name: as_csv(table) for name, table in maps.items()}
-    if out.is_dir() or (out.exists() and out.read_bytes() not in files.values()):
-        raise UserError(
-            f"{out} exists, and may hold your edits. Remove it or choose another --out."
-        )
-    out.write_bytes(files[rule])
 
 
 def read_label_map(path: TablePath) -> dict[str, str]:

@@ -18,13 +18,16 @@ _ONE_SOUND = [
     ("y", "i"),
     ("k", "c"),
     ("z", "s"),
-    (r"(.)\1", r"\1"),
+    (r"([aeiou])\1", r"\1"),
 ]
 # Number, gender and case. What comes before them (-om-, -os-, -it-, -oid) names the disease.
 # French -ite is left alone: cellulite is not cellulitis.
 _INFLECTION = re.compile(r"((?<=om)ata|ous|u[ms]|(?<!it)e|[aei]s|[aios])$")
 # Roots that one letter tells from another root: myxoma and myoma, dysplasia and dysphasia.
-_ROOTS = re.compile(r"mix|m[ai]cro|in[ft]ra|e[cn][dt]o|plas|chondr|trof|neur|nefr|arthr|oid$")
+_ROOTS = re.compile(
+    r"mix|m[ai]cro|in[ft]ra|e[cn][dt]o|plas|chondr|trof|neur|nefr|arthr|branch|peron|fasc|cist"
+    r"|oid$|[eo]m$"
+)
 _SHORTEST_INFLECTED = 5
 _SHORTEST_MISTYPED = 6
 
@@ -34,7 +37,7 @@ def stems(name: str) -> Stems:
     text = unicodedata.normalize("NFKD", name).casefold()
     text = re.sub(r"[\u0300-\u036f]", "", text)
     text = re.sub(r"['\u2019`]s\b|['\u2019`]", "", _without_acronym(text))
-    found = re.findall(r"[^\W\d_]+|\d+|\+", text)
+    found = re.findall(r"[^\W\d_]+|\d+|[+<>≤≥?]|(?<=\d)-(?!\w)", text)  # CD30- is not CD30
     return tuple(_stem(word) for word in found if word not in _FILLERS)
 
 
@@ -48,8 +51,8 @@ def _without_acronym(text: str) -> str:
 
 
 def _stem(word: str) -> str:
-    if len(word) < 4 or word.isdigit() or re.fullmatch("[ivx]+", word):
-        return word  # types and grades: II, 2, B
+    if len(word) < 4 or word.isdigit() or re.fullmatch("[ivx]+[abc]?", word):
+        return word  # types and grades: II, 2, B, IIIa
     inflected = len(word) >= _SHORTEST_INFLECTED or word.endswith("i")
     for pattern, sound in _ONE_SOUND:
         word = re.sub(pattern, sound, word)
@@ -63,6 +66,7 @@ def unspaced(name: str) -> str:
 
 def spelling_keys(name: Stems) -> set[str]:
     """Names that share a key differ at most in their spacing or in the order of their words."""
+    name = tuple(map(_undoubled, name))
     if any(len(stem) < 3 or stem.isdigit() for stem in name):  # type 1, grade 2 is not 2, 1
         return {" ".join(name)}
     return {"".join(name), " ".join(sorted(name))}
@@ -72,8 +76,14 @@ def one_typo_apart(first: Stems, second: Stems) -> bool:
     """Whether just one word differs, by one slip inside it."""
     if len(first) != len(second):
         return False
-    differing = [(a, b) for a, b in zip(first, second, strict=True) if a != b]
+    # A doubled letter is forgiven, but not beside a slip: rubella is not rubeola.
+    pairs = zip(first, second, strict=True)
+    differing = [(a, b) for a, b in pairs if _undoubled(a) != _undoubled(b)]
     return len(differing) == 1 and _is_slip(*sorted(differing[0], key=len))
+
+
+def _undoubled(stem: str) -> str:
+    return stem if len(stem) < 4 else re.sub(r"([^\divx])\1", r"\1", stem)
 
 
 def _is_slip(short: str, long: str) -> bool:

@@ -6,13 +6,13 @@ from typer.testing import CliRunner
 from dermray import Tables, UserError, merge_labels
 from dermray.cli.labels import merge
 from dermray.data.cases import read_cases
-from dermray.data.label_names import merge_names, read_label_map
+from dermray.data.label_names import RULES, merge_names, read_label_map
 
 HEADER = "name,merged_into,similarity,decision\n"
 
 
 def decision(name, reference, rule="safe"):
-    return merge_names([name], [reference])[rule]["decision"].item()
+    return merge_names([name], [reference], rule)["decision"].item()
 
 
 @pytest.mark.parametrize(
@@ -66,6 +66,15 @@ def test_spellings_of_one_name_merge(pair):
         "annular lesion / angular lesion",
         "papillary eruption / papular eruption",
         "tuberculid / tuberculoid",
+        "giant syndrome / Gianotti syndrome",
+        "rubella / rubeola",
+        "scleroma / sclerema",
+        "brachial cyst / branchial cyst",
+        "perineal ulcer / peroneal ulcer",
+        "melanoma stage IIa / melanoma stage IIIa",
+        "melanoma <1 mm / melanoma >1 mm",
+        "melanoma? / melanoma",
+        "CD30- lymphoma / CD30 lymphoma",
     ],
 )
 def test_different_diseases_with_like_names_never_merge(pair):
@@ -73,7 +82,7 @@ def test_different_diseases_with_like_names_never_merge(pair):
 
 
 def test_the_papers_rule_merges_what_the_safe_one_only_proposes():
-    maps = merge_names(["hyperhidrosis"], ["hypohidrosis"])
+    maps = {rule: merge_names(["hyperhidrosis"], ["hypohidrosis"], rule) for rule in RULES}
     # 11 letters match, of 13 and 12.
     assert maps["paper"].iloc[0].tolist() == ["hyperhidrosis", "hypohidrosis", 0.88, "merged"]
     assert maps["safe"].iloc[0].tolist() == ["hyperhidrosis", "hypohidrosis", 0.88, "proposed"]
@@ -81,7 +90,7 @@ def test_the_papers_rule_merges_what_the_safe_one_only_proposes():
 
 
 def test_atlases_agree_on_a_name_that_the_reference_lacks():
-    merges = merge_names(["haematoma", "hematoma"], ["acne"])["safe"]
+    merges = merge_names(["haematoma", "hematoma"], ["acne"])
     assert merges["merged_into"].tolist() == ["haematoma"] * 2
 
 
@@ -114,7 +123,7 @@ def test_an_edited_map_is_never_overwritten(atlases):
     merge_labels(atlas, reference, out=out)
     merge_labels(atlas, reference, out=out, rule="paper")
     out.write_text(edited := out.read_text().replace("merged\n", "kept\n"))
-    with pytest.raises(UserError, match="may hold your edits"):
+    with pytest.raises(UserError, match="has been edited"):
         merge_labels(atlas, reference, out=out)
     assert out.read_text() == edited
 
