@@ -40,8 +40,8 @@ class Patient:
 
     @classmethod
     def parse(cls, age: object = None, sex: object = None, site: object = None) -> "Patient":
-        """Read values as people type them. A site outside the vocabulary counts as missing."""
-        return cls(parse_age(age), parse_sex(sex), _SITES.find(_text(site)))
+        """Read values as people type them. One that is not understood is a UserError."""
+        return cls(parse_age(age), parse_sex(sex), parse_site(site))
 
 
 def _text(value: object) -> str:

@@ -50,11 +50,15 @@ def test_a_coded_sex_is_not_guessed():
         ("Left FOREARM", "forearm"),
         ("Head and neck", "head/neck"),
         ("back of the hand", "hand"),
-        ("the moon", None),
     ],
 )
 def test_sites_mean_the_same_across_sources(typed, site):
     assert Patient.parse(site=typed).site == site
+
+
+def test_a_site_that_is_not_understood_is_refused_with_the_nearest():
+    with pytest.raises(UserError, match="Did you mean 'forearm'"):
+        Patient.parse(site="forarm")
 
 
 def test_a_site_leads_to_broader_ones():
