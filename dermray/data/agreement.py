@@ -165,7 +165,11 @@ def agreed_tags(claims: Sequence[Claims], paths: pd.Series, one_a_row: Sequence[
 
 def agreed_ids(field: str, claims: Sequence[Claims], paths: pd.Series) -> list[pd.Series]:
     """Each table's ids for the images. Tables may have their own names for one lesion."""
-    return [agreed(field, [claim], paths, _contradiction) for claim in claims]
+    return [agreed(field, [claim], paths, _same_id) for claim in claims]
+
+
+def _same_id(first: str, second: str) -> str | None:
+    return first if first.lower() == second.lower() else None
 
 
 def one_id(namings: Sequence[pd.Series], patients: pd.Series | None = None) -> pd.Series:

@@ -1,6 +1,6 @@
 """Images joined with what the user's tables say about them: one row, or case, for each image."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import sha256
@@ -19,6 +19,7 @@ from dermray.data.folder_labels import read_folders
 from dermray.data.label_names import read_label_map
 from dermray.data.matching import Pairs, match_ids, match_names
 from dermray.data.records import TAG_SEPARATOR, Records, read_records
+from dermray.data.sources import image_files, path_columns
 from dermray.data.table_options import KINDS, Tables
 from dermray.data.tables import read_tables
 from dermray.errors import ImageError, UserError, suggestion
@@ -78,7 +79,8 @@ def read_cases(
         files["sha256"] = _hashes_of_likely_copies(images, files["image_id"])
     cases = pd.DataFrame({name: _missing(len(files), t) for name, t in CASE_COLUMNS.items()})
     label_map = read_label_map(tables.label_map) if tables.label_map else {}
-    joined, cases["lesion_id"], cases["patient_id"] = _join(_read(tables, label_map), files)
+    read = _read(tables, label_map, path_columns(images))
+    joined, cases["lesion_id"], cases["patient_id"] = _join(read, files, tables.columns)
 
     paths = files["path"]
     for field, resolve in agreement.RESOLVERS.items():
@@ -96,13 +98,20 @@ def read_cases(
         if not has_truth:
             labels = [_folder_claims(folders["label"], label_map)]
         usable = cases["listed"] if has_truth else folders["label"].notna()
-        if folders["split"][usable].nunique() > 1:  # a lone `train` folder only wraps the rest
+        # A folder named for a split that holds every image only wraps them.
+        if folders["split"][usable].fillna("train").nunique() > 1:
             cases["split"] = cases["split"].fillna(folders["split"])
     if labels:
         cases["label"] = agreement.agreed_labels(labels, paths)
     if cases["label"].isna().all():
         cases["label"] = cases["malignant"].map({True: "malignant", False: "benign"}).astype("str")
     by_name = parse_column(cases["label"], is_malignant, "boolean")[0]
+    if (at_odds := (cases["malignant"] != by_name).fillna(False)).any():
+        say(
+            f"Benign or malignant is at odds with the diagnosis for "
+            f"{counted(at_odds.sum(), 'image')}, such as {paths[at_odds].iloc[0]} "
+            f"({cases['label'][at_odds].iloc[0]}). Both are kept as given."
+        )
     cases["malignant"] = cases["malignant"].fillna(by_name)
     for name in extra:
         if name not in cases:
@@ -113,14 +122,15 @@ def read_cases(
 def _folder_claims(folders: pd.Series, label_map: dict[str, str]) -> Claims:
     names = parse_column(folders, lambda name: label_map.get(plain_name(name), name))[0]
     if labelled := names.count():
-        say(f"Labels from folder names, for {labelled:,} of {counted(len(names), 'image')}.")
+        say(
+            f"Labels from folder names, for {labelled:,} of {counted(len(names), 'image')}: "
+            f"{listed(names.dropna().unique(), 10)}"
+        )
     return Claims("folders", names, np.arange(len(names)))
 
 
 def _hashes_of_likely_copies(listing: pa.Table, ids: pd.Series) -> pd.Series:
     """Hash the files whose namesakes all have one size, so that a row can name them together."""
-    from dermray.data.sources import image_files
-
     hashes = np.full(len(ids), None)
     sizes = pd.Series(listing["size"].to_numpy())[ids.duplicated(keep=False)]
     rows = sizes.index[sizes.groupby(ids[sizes.index]).transform("nunique") == 1].to_numpy()
@@ -142,7 +152,7 @@ def _have_rows(joined: Sequence[_Joined], count: int) -> np.ndarray:
     return found
 
 
-def _read(tables: Tables, label_map: dict[str, str]) -> list[list[Records]]:
+def _read(tables: Tables, label_map: dict[str, str], of_sources: list[str]) -> list[list[Records]]:
     """The tables at each path given. One given twice, as labels and as tags say, is read once."""
     kinds: dict[str, set[str]] = {}
     for kind in KINDS:
@@ -150,7 +160,8 @@ def _read(tables: Tables, label_map: dict[str, str]) -> list[list[Records]]:
             kinds.setdefault(str(path), set()).add(kind)
     read = {path: read_tables(path) for path in kinds}
     if read:
-        check_chosen(tables.columns, [rows for files in read.values() for _, rows in files])
+        every = [rows for files in read.values() for _, rows in files]
+        check_chosen(tables.columns, [*every, pd.DataFrame(columns=of_sources)])
     return [
         [
             read_records(name, rows, find_layout(rows, name, kinds[p], tables.columns), label_map)
@@ -161,13 +172,14 @@ def _read(tables: Tables, label_map: dict[str, str]) -> list[list[Records]]:
 
 
 def _join(
-    tables: list[list[Records]], files: pd.DataFrame
+    tables: list[list[Records]], files: pd.DataFrame, chosen: Mapping[str, str]
 ) -> tuple[list[_Joined], pd.Series, pd.Series]:
     """Match every table's rows to images. Also gives the images' lesion and patient ids."""
     everything = [records for table in tables for records in table]
     ids = {role: [files[f"{role}_id"]] for role in ("lesion", "patient")}
     for records in everything:
-        _find_image_column(records, files)
+        if not columns_named(records.rows, chosen.get("image", "")):
+            _find_image_column(records, files)
     joined: dict[Records, _Joined] = {}
     # Tables keyed by lesion or patient come last, as the others say which images those have.
     for records in sorted(everything, key=lambda r: ("image", "lesion", "patient").index(_key(r))):
@@ -182,19 +194,30 @@ def _join(
 
 
 def _find_image_column(records: Records, files: pd.DataFrame) -> None:
-    """A column with an unfamiliar name is the image's if it alone holds the images' names."""
-    roles = records.layout.roles
-    if "image" in roles:
+    """A column with an unfamiliar name is the image's if it alone holds the images' names.
+
+    An `id` of bare numbers may only count the rows, so it gives way to such a column.
+    """
+    roles, rows = records.layout.roles, records.rows
+    numbers = rows[roles["image"][0]].dropna().head(1000) if "image" in roles else None
+    if numbers is not None and not numbers.str.isdigit().all():
         return
     taken = {column for columns in roles.values() for column in columns}
     names = pd.concat([files["image_id"], files["path"].str.replace(r"^.*/", "", regex=True)])
     found = []
-    for column in records.rows:
-        cells = records.rows[column].dropna()
+    for column in rows.columns.difference(taken):
+        cells = rows[column].dropna().head(1000)
         cells = cells[~cells.str.isdigit()]  # any count may equal a name such as 1.jpg
-        if column not in taken and names.isin(cells.head(1000)).any():
+        if len(cells) and names.isin(cells).any():
             found.append(column)
-    if len(found) == 1:
+    if numbers is not None and found and names.isin(numbers).any():
+        stems = rows[found[0]][numbers.index].str.replace(r"\.\w+$", "", regex=True)
+        if not stems.equals(numbers):
+            raise UserError(
+                f"{records.name}: the image could be {roles['image'][0]!r} or {found[0]!r}. "
+                "Choose with --column image=NAME."
+            )
+    elif len(found) == 1:
         roles["image"] = found
 
 
@@ -230,6 +253,10 @@ def _match(records: Records, files: pd.DataFrame, ids: dict[str, list[pd.Series]
                 _check_one_patient(records, naming.take(pairs[1]), patients.take(pairs[1]))
         if len(pairs[0]):
             break
+    if "source" in values and values["source"].isin(files["source"]).all():
+        # Each clinic has its own patient 1.
+        own = values["source"].to_numpy()[pairs[0]] == files["source"].to_numpy()[pairs[1]]
+        return pairs[0][own], pairs[1][own]
     return pairs
 
 
@@ -261,8 +288,12 @@ def _report(parts: list[_Joined], files: pd.DataFrame) -> None:
             f"{records.name}: {rows:,} of {counted(len(records.rows), 'row')} match "
             f"{images:,} of {counted(len(files), 'image')}"
         )
-        for line in (records.layout, *records.notes):
-            say(f"  {line}")
+        say(f"  {records.layout}")
+        used = {column for columns in records.layout.roles.values() for column in columns}
+        if others := [column for column in records.rows if column not in used]:
+            say(f"  no role: {listed(others, 8)}")
+        for note in records.notes:
+            say(f"  {note}")
 
 
 def _claims(joined: Sequence[_Joined], role: str) -> list[Claims]:

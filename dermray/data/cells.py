@@ -67,7 +67,8 @@ def parse_split(text: str) -> str:
 
 
 def split_named(folder: str) -> str | None:
-    return _SPLITS.get(name_key(folder))
+    """The split of a folder such as `val`, `test_set` or `Training images`."""
+    return _SPLITS.get(re.sub(r"(set|data|split|images|imgs)$", "", name_key(folder)))
 
 
 def parse_confirmation(text: str) -> str | None:
@@ -86,6 +87,6 @@ def parse_confirmation(text: str) -> str | None:
 def parse_ids(cells: pd.Series) -> pd.Series:
     """Ids keep their zeros. `12.0` is how 12 is saved from a numeric column with blanks."""
     ids = cells.mask(cells.str.lower().isin(_NO_IDS))
-    if ids.str.endswith(".0").any():
-        return ids.str.replace(r"^(\d+)\.0$", r"\1", regex=True)
+    if ids.str.endswith((".0", ",0")).any():
+        ids = ids.str.replace(r"^(\d+)[.,]0$", r"\1", regex=True)
     return ids

@@ -1,7 +1,7 @@
 """Which column of a table plays which role. A doubt is an error, never a guess."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import pandas as pd
@@ -98,13 +98,17 @@ def find_layout(
 
 
 def withdrawn_rows(table: pd.DataFrame) -> pd.Series:
-    """Rows that the annotators marked as not to be used, as SkinCon's are."""
-    marks = table[columns_named(table, ",".join(_NAMES["flags"]["withdrawn"]))]
-    return _Flags(marks).clean.eq(1).any(axis=1)
+    """Rows marked as not to be used, with a yes (as in SkinCon) or with a reason."""
+    withdrawn = pd.Series(False, index=table.index)
+    for column in columns_named(table, ",".join(_NAMES["flags"]["withdrawn"])):
+        marks, reasons = parse_column(table[column], parse_flag, "float32")
+        withdrawn |= marks.eq(1) | table[column].isin(reasons)
+    return withdrawn
 
 
-def listed(table: pd.DataFrame) -> str:
-    return ", ".join(table.columns[:30]) + (", ..." if table.shape[1] > 30 else "")
+def listed(columns: Iterable[str], most: int = 30) -> str:
+    columns = list(columns)
+    return ", ".join(columns[:most]) + (", ..." if len(columns) > most else "")
 
 
 def _without(table: pd.DataFrame, roles: Mapping[str, list[str]]) -> pd.DataFrame:

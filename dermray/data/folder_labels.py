@@ -4,23 +4,26 @@ import re
 
 import pandas as pd
 
+from dermray.data.archives import SUFFIXES
 from dermray.data.cells import split_named
 from dermray.data.vocabulary import words
 
 # Folders that only hold files: `images`, `HAM10000_images_part_1`, `batch 2`.
 _CONTAINER = re.compile(r"(images?|imgs?|photos|unlabell?ed)$|(^|.* )(part|batch) ?\d+$")
+_ARCHIVE = re.compile(rf"({'|'.join(map(re.escape, SUFFIXES))})(?=/|$)", re.IGNORECASE)
 
 
 def read_folders(images: pd.DataFrame) -> pd.DataFrame:
     """Each image's `label` and `split`, where its folders give them.
 
     The class is the first folder in which a source's paths differ, leaving aside those named
-    train, val or test. Folders below it, such as one for each patient, mean nothing.
+    train, val or test. Folders below it, such as one for each patient, mean nothing. An archive
+    is a folder too: `mel.zip` holds `mel`.
     """
     folders = images["path"].str.replace(r"(^|/)[^/]*$", "", n=1, regex=True)
     keyed = pd.DataFrame({"source": images["source"].fillna(""), "folder": folders})
     found = keyed.drop_duplicates(ignore_index=True)
-    names = found["folder"].map(lambda folder: list(filter(_may_be_class, folder.split("/"))))
+    names = found["folder"].map(lambda folder: list(filter(_may_be_class, _parts(folder))))
     levels = names.groupby(found["source"]).agg(_first_difference)
     found["label"] = list(map(_class_at, names, found["source"].map(levels)))
     # A source's only folder wraps its images, unless other sources have a class of that name.
@@ -29,6 +32,10 @@ def read_folders(images: pd.DataFrame) -> pd.DataFrame:
     found["split"] = (found["source"] + "/" + found["folder"]).map(_split_of)
     joined = keyed.merge(found, how="left", on=["source", "folder"])
     return joined[["label", "split"]].astype("str")
+
+
+def _parts(folder: str) -> list[str]:
+    return _ARCHIVE.sub("", folder).split("/")
 
 
 def _may_be_class(folder: str) -> bool:
@@ -48,4 +55,4 @@ def _class_at(path: list[str], level: int) -> str | None:
 
 
 def _split_of(folder: str) -> str | None:
-    return next(filter(None, map(split_named, reversed(folder.split("/")))), None)
+    return next(filter(None, map(split_named, reversed(_parts(folder)))), None)

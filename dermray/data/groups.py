@@ -53,4 +53,7 @@ def linked(count: int, keys: Iterable[np.ndarray]) -> np.ndarray:
 
 
 def _codes(values: pd.Series) -> np.ndarray:
+    """A number for each value, or -1. `P1` and `p1` are one patient."""
+    if pd.api.types.infer_dtype(values) == "string":
+        values = values.str.lower()
     return values.factorize()[0].astype(np.int64)

@@ -14,12 +14,13 @@ _SAMPLE = 200  # rows looked at to tell which column holds the paths
 _WORTH_LISTING = 500  # files in one S3 folder, above which listing it beats asking for each
 
 
-def listed_files(table: Location, column: str | None) -> list[tuple[Entry, str]]:
-    """Each file's entry and URL. Relative paths start at the table's folder.
+def listed_files(table: Location, column: str | None) -> tuple[str, list[tuple[Entry, str]]]:
+    """The column of paths, if it has a name, and each file's entry and URL.
 
-    A file that is missing has an empty version, so that it becomes an error row.
+    Relative paths start at the table's folder. A file that is missing has an empty version, so
+    that it becomes an error row.
     """
-    cells = _cells(table, column)
+    column, cells = _cells(table, column)
     files = {_locate(cell, table.parent): cell for cell in cells}
     entries = _entries(list(files))
     if files and not any(entries.values()):
@@ -32,29 +33,32 @@ def listed_files(table: Location, column: str | None) -> list[tuple[Entry, str]]
     for file, cell in files.items():
         key = file.url.removeprefix(inside) if file.url.startswith(inside) else cell
         found.append(((entries.get(file) or Entry("", 0, ""))._replace(path=key), file.url))
-    return found
+    return column, found
 
 
-def _cells(table: Location, column: str | None) -> list[str]:
-    if table.name.lower().endswith(".txt") and column is None:
+def _cells(table: Location, column: str | None) -> tuple[str, list[str]]:
+    if table.name.lower().endswith(".txt"):
         lines = os.fsdecode(table.read_bytes()).removeprefix("\ufeff").splitlines()
         paths = [line.strip() for line in lines if line.strip()]
         if not paths or _IMAGE_NAME.search(paths[0]):  # a plain list, as `find` writes
-            return paths
+            return "", paths
 
+    from dermray.data.columns import columns_named
     from dermray.data.tables import read_table
 
     frame = read_table(table)
     if column is None:
         if frame.empty and not any(map(_IMAGE_NAME.search, frame.columns)):
-            return []
+            return "", []
         samples = {name: [name, *frame[name].dropna()[:_SAMPLE]] for name in frame.columns}
         column = _path_column(table, samples)
-    named = {name.casefold(): name for name in frame.columns}.get(column.casefold())
-    if named is None:
-        raise UserError(f"{table} has no column {column!r}. {suggestion(column, frame.columns)}")
-    header = [named] if _IMAGE_NAME.search(named) else []  # the table has none: it is a path
-    return [*header, *frame[named].dropna()]
+    if not (named := columns_named(frame, column)):
+        raise UserError(
+            f"{table} has no column {column!r}. {suggestion(column, frame.columns)} "
+            "Where tables differ, name each one's: --column image=A,B."
+        )
+    header = named[:1] if _IMAGE_NAME.search(named[0]) else []  # the table has none: it is a path
+    return named[0], [*header, *frame[named[0]].dropna()]
 
 
 def _path_column(table: Location, samples: dict[str, list[str]]) -> str:

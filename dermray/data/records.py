@@ -82,6 +82,11 @@ def _parsed(records: Records, role: str, parse: Callable[[str], Any], dtype: str
     not_understood = not_understood[values.isna()].dropna()
     if len(not_understood):
         examples = not_understood.drop_duplicates()
+        if role == "split" and values.notna().any():  # left blank, they could be trained on
+            raise UserError(
+                f"{records.name}, row {examples.index[0]}: the split {examples.iloc[0]!r} is none "
+                "of train, validation and test. Mend it, or ignore the column with --column split=."
+            )
         shown = ", ".join(f"{text!r} (row {row})" for row, text in examples.head(5).items())
         records.notes.append(
             f"{role} not understood in {counted(len(not_understood), 'row')}, left blank: "

@@ -127,7 +127,13 @@ def open_sources(
             _list_source(location, name, columns.get("image"), Path(scratch))
             for location, name in zip(locations, _source_names(locations), strict=True)
         ]
-        yield pa.concat_tables([SCHEMA.empty_table(), *tables])
+        used = {name: "" for table in tables for name in path_columns(table)}
+        yield pa.concat_tables([SCHEMA.empty_table(), *tables]).replace_schema_metadata(used)
+
+
+def path_columns(listing: pa.Table) -> list[str]:
+    """The columns in which a listing's tables of paths had them, kept in its schema."""
+    return [name.decode() for name in listing.schema.metadata or ()]
 
 
 def _list_source(location: Location, name: str, column: str | None, scratch: Path) -> pa.Table:
@@ -144,8 +150,9 @@ def _list_source(location: Location, name: str, column: str | None, scratch: Pat
     if entry.path.lower().endswith(TABLE_SUFFIXES):
         from dermray.data.path_tables import listed_files
 
-        table = _table((_loose(*found) for found in listed_files(location, column)), name)
-        return table.sort_by("path")
+        column, files = listed_files(location, column)
+        table = _table((_loose(*found) for found in files), name).sort_by("path")
+        return table.replace_schema_metadata({column: ""})
     return _table([_loose(entry, location.url)], name)
 
 

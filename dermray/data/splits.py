@@ -104,7 +104,10 @@ def split_cases(
         )
     asked = _ranks(cases["split"]).to_numpy() if "split" in cases else np.full(len(cases), _FREE)
     if hold_out:
-        asked = np.where(_held_out(cases, *hold_out), _TEST, np.where(asked == _TEST, _FREE, asked))
+        held = _held_out(cases, *hold_out)
+        if freed := int((~held & (asked == _TEST)).sum()):
+            say(f"hold_out replaces your test split, so {counted(freed, 'image')} of it may train.")
+        asked = np.where(held, _TEST, np.where(asked == _TEST, _FREE, asked))
     groups = _Groups(cases, seed)
     parts = np.full(len(groups.sizes), _FREE)
     np.maximum.at(parts, groups.of_image, asked)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Sequence
 from itertools import islice
 from typing import Any
@@ -22,7 +23,13 @@ _HEADER_WITHIN_ROWS = 50
 _COLUMN_NAMES = {
     name_key(name) for role in load("columns")["roles"].values() for tier in role for name in tier
 }
-_BLANKS = pa.array(["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", r"\N"])
+_FAILED_FORMULAS = ["#N/A", "#VALUE!", "#REF!", "#NAME?", "#DIV/0!", "#NUM!"]
+_BLANKS = pa.array(
+    ["", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "<NA>", r"\N", *_FAILED_FORMULAS]
+)
+# What no Western text has, but another code page has when read as Windows-1252: four accents in
+# a row (Cyrillic, Greek, Chinese), a sign within a word (Polish), or a letter of UTF-8.
+_GARBLED = re.compile(r"[\xa1-\u017f]{4}|[\xa3\xa5\xb3\xb9\xbe][a-z]{2}|\xc3[\xa0-\xbf]")
 _SPACES = " \t\r\n\u00a0\u2007\u202f\u3000\u200b\ufeff"
 
 
@@ -129,11 +136,17 @@ def _read_delimited(data: bytes, file: Location) -> pd.DataFrame:
     from ftfy import guess_bytes
 
     try:
-        text = guess_bytes(data)[0]
+        text, encoding = guess_bytes(data)
     except UnicodeError as error:
         raise UserError(f"{file} is damaged text ({error}). Save it as CSV UTF-8.") from error
     if "\0" in text[:16]:  # as at the start of an image or an archive
         raise UserError(f"{file} is no CSV, TSV, xlsx or Parquet table. Save it as CSV UTF-8.")
+    if not encoding.startswith("utf") and (garbled := _GARBLED.search(text)):
+        line = text.count("\n", 0, garbled.start()) + 1
+        raise UserError(
+            f"{file}, line {line}: the encoding is neither UTF-8 nor Western European, so names "
+            f"would be garbled ({garbled[0]!r}). Save it as CSV UTF-8, or as xlsx."
+        )
     try:
         delimiter, rows = max(((d, _first_rows(text, d)) for d in ",;\t|"), key=_evenness)
         if not any(map(_filled, rows)):

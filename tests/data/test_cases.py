@@ -87,6 +87,9 @@ def test_no_images_give_no_cases(join):
         ("image,label / a,Acne / b,ACNE. / c,Acne", ["Acne", "Acne"]),
         ("image,label / a,mel / b,Melanoma NOS", ["mel", "mel"]),
         ("image,benign_malignant,target / a,benign,0 / b,malignant,1", ["benign", "malignant"]),
+        ("image,dx / a,#REF! / b,nv", [None, "nv"]),
+        ("id,Foto,dx / 1,a.jpg,nv / 2,b.jpg,mel", ["nv", "mel"]),
+        ("image_id,file_name,dx / 1,a.jpg,nv / 2,b.jpg,mel", ["nv", "mel"]),
         ("Foto,dx / a.jpg,nv / b.jpg,mel", ["nv", "mel"]),
         (
             "isic_id,diagnosis_1,diagnosis_2,diagnosis_3 / a,Benign,Vascular, / b,Benign,M,Nevus",
@@ -101,6 +104,48 @@ def test_each_layout_of_truth_gives_its_labels(join, table, labels):
 def test_an_unknown_diagnosis_may_still_be_benign(join):
     cases = join(labels="image,diagnosis,benign_malignant / a,unknown,benign / b,melanoma,")
     assert (cases["label"], cases["malignant"]) == ([None, "melanoma"], [False, True])
+
+
+def test_a_verdict_at_odds_with_the_diagnosis_is_shown(join, capsys):
+    join(labels="image,dx,benign_malignant / a,nv,benign / b,melanoma,benign")
+    assert "diagnosis for 1 image, such as b.jpg (melanoma)" in capsys.readouterr().err
+
+
+def test_a_clinics_own_column_names_are_understood_or_shown_as_unused(join, capsys):
+    cases = join(metadata="image;Patient Nr;Age (yrs);Sex (M/F);Fall / a;12,0;30;M;7 / b;12;;;7")
+    assert (cases["patient_id"], cases["age"]) == (["12", "12"], [30, None])
+    assert cases["sex"] == ["male", None]
+    assert "no role: Fall" in capsys.readouterr().err
+
+
+def test_a_number_and_a_file_name_that_give_different_images_are_a_doubt(join):
+    images, table = "1.jpg 2.jpg", "image_id,file_name,dx / 1,{}.jpg,nv / 2,{}.jpg,mel"
+    assert join(images, labels=table.format(1, 2))["label"] == ["nv", "mel"]
+    with pytest.raises(UserError, match="could be 'image_id' or 'file_name'"):
+        join(images, labels=table.format(2, 1))
+    for column, labels in (("image_id", ["nv", "mel"]), ("file_name", ["mel", "nv"])):
+        assert join(images, labels=table.format(2, 1), columns={"image": column})["label"] == labels
+
+
+@pytest.mark.parametrize(("key", "typed"), [("image", "after"), ("Foto", "Foto,after")])
+def test_the_image_column_may_be_meant_for_a_table_of_paths(join, tmp_path, key, typed):
+    for name in ("a.jpg", "b.jpg"):
+        (tmp_path / name).write_text(name)
+    (tmp_path / "paths.csv").write_text("before,after\na.jpg,b.jpg\n")
+    table, columns = f"{key},dx / a,nv / b,mel", {"image": typed}
+    with open_sources([tmp_path / "paths.csv"], columns=columns) as images:
+        assert join(images, labels=table, columns=columns)["label"] == ["mel"]
+        with pytest.raises(UserError, match="no table has a column 'imgae'"):
+            join(images, labels=table, columns={"image": "imgae"})
+
+
+def test_one_clinics_patient_1_does_not_lend_their_age_to_anothers(join):
+    images = listing("a.jpg b.jpg", source=["north", "south"], patient_id=["1", "1"])
+    assert join(images, metadata="patient_id,age,source / 1,40,north")["age"] == [40, None]
+
+
+def test_an_id_in_another_case_is_no_contradiction(join):
+    assert join("a.jpg", metadata="image,patient_id / a,P1 / a,p1")["patient_id"] == ["P1"]
 
 
 def test_metadata_never_gives_a_diagnosis(join):
@@ -139,6 +184,8 @@ def test_extra_columns_and_the_users_split_are_kept(join):
     [
         ("image,Scale,Papule,smoke,Gray / a,1,1,1,0 / b,0,0,1,0", [["Papule", "Scale"], []]),
         ("image,Scale,Do not consider this image / a,1,0 / b,1,1", [["Scale"], None]),
+        ("image,Scale,exclude / a,1,no / b,1,blurred", [["Scale"], None]),
+        ("image,Scale,malignant,follow_up,is_valid / a,1,1,1,1 / b,0,0,0,1", [["Scale"], []]),
         ("image,Scale,Ulcer / a,1,0 / b,,", [["Scale"], None]),
         ("image,Scale,Ulcer / a,x,x / b,,", [["Scale", "Ulcer"], []]),
         ("image,tags / a,scale; papule / b,Scale", [["papule", "scale"], ["scale"]]),
@@ -291,6 +338,7 @@ def test_a_folder_of_tables_is_joined_whole_and_errors_name_the_file(tmp_path):
     ("given", "message"),
     [
         ({"labels": "image,dx / z,nv"}, "matches no image: its column 'image' has z"),
+        ({"labels": "image,dx,split / a,nv,train / b,nv,eval"}, "row 3: the split 'eval'"),
         ({"labels": "image,dx"}, "has no rows"),
         ({"labels": "x,dx / z,nv"}, "--column image=NAME"),
         ({"labels": "image,dx / a,nv / a.jpg,mel"}, "row 2 has 'nv', but .* row 3 has 'mel'"),
@@ -326,6 +374,12 @@ def test_a_doubt_or_a_contradiction_is_an_error_that_names_it(join, given, messa
         ("set/train/mel/1.jpg set/val/nv/1.jpg", ["mel", "nv"], ["train", "validation"]),
         ("mel/train/1.jpg nv/test/1.jpg", ["mel", "nv"], ["train", "test"]),
         ("train/mel/1.jpg train/nv/1.jpg train/unknown/1.jpg", ["mel", "nv", None], [None] * 3),
+        ("mel.zip/1.jpg nv.tar.gz/1.jpg", ["mel", "nv"], [None] * 2),
+        ("batch1.zip/mel/1.jpg batch2.zip/nv/1.jpg", ["mel", "nv"], [None] * 2),
+        ("train.zip/mel/1.jpg test.zip/nv/1.jpg", ["mel", "nv"], ["train", "test"]),
+        ("train_images/mel/1.jpg Test_set/nv/1.jpg", ["mel", "nv"], ["train", "test"]),
+        ("mel/1.jpg nv/1.jpg test/nv/2.jpg", ["mel", "nv", "nv"], [None, None, "test"]),
+        ("test/mel/1.jpg test/nv/1.jpg", ["mel", "nv"], [None] * 2),
         ("photos/1.jpg photos/2.jpg", [None] * 2, [None] * 2),
         ("images_part_1/1.jpg images_part_2/2.jpg", [None] * 2, [None] * 2),
     ],

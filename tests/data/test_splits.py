@@ -25,6 +25,16 @@ def test_groups_follow_chains_of_patients_lesions_and_files():
     assert group_ids(cases).tolist() == [0, 0, 0, 0, 1, 2, 3]
 
 
+def test_a_hold_out_says_that_it_frees_the_users_test_split(capsys):
+    cases = frame(label="xxx", atlas="AAB", split=["train", "test", "test"])
+    assert split_cases(cases, validation=0, hold_out=("atlas", "B")).tolist()[1] == "train"
+    assert "so 1 image of it may train" in capsys.readouterr().err
+
+
+def test_the_case_of_an_id_does_not_part_a_patient_or_a_lesion():
+    assert group_ids(frame(patient_id="Pp...", lesion_id="12Aab")).tolist() == [0, 0, 1, 1, 2]
+
+
 def test_a_lesion_id_is_scoped_by_its_patient_where_that_is_known():
     assert group_ids(frame(patient_id="PQ", lesion_id="11")).tolist() == [0, 1]
     assert group_ids(frame(patient_id="P.", lesion_id="11")).tolist() == [0, 0]

@@ -94,6 +94,25 @@ def test_a_little_chinese_in_utf8_is_not_taken_for_a_windows_encoding(tmp_path):
     assert cells(read(tmp_path, CLEAN.replace("Behçet", "沽盾勘矗")))[0][1] == "沽盾勘矗"
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "меланома".encode("cp1251"),
+        "黑色素瘤".encode("gbk"),
+        "łuszczyca".encode("cp1250"),
+        "Sézary ".encode() + b"\xe9",
+    ],
+)
+def test_another_code_page_is_refused_rather_than_garbled(tmp_path, name):
+    with pytest.raises(UserError, match=r"line 3: the encoding .* CSV UTF-8"):
+        read(tmp_path, b"image,dx\na,nv\nb," + name)
+
+
+def test_western_accents_and_signs_are_not_taken_for_garbling(tmp_path):
+    names = ["Größe 5 mm³", "infecção", "«\xa0Érythème\xa0»", "¿nevo?", "3 µm ±1°", "SÃO", "þýð"]
+    assert read(tmp_path, "\n".join(["dx", *names]).encode("cp1252"))["dx"].tolist() == names
+
+
 def test_commas_inside_cells_do_not_hide_the_semicolons(tmp_path):
     table = read(tmp_path, "Bild;Größe, mm\na,b,c;1,5\nd,e,f;2,5\n")
     assert cells(table) == [["a,b,c", "1,5"], ["d,e,f", "2,5"]]
