@@ -41,10 +41,11 @@ def ray_session() -> Iterator[None]:
         # Below this level, Ray's core prints a false alarm about every Ray Data actor.
         level = os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")
         stack.enter_context(patch.dict(os.environ, RAY_BACKEND_LOG_LEVEL=level))
-        if has_cluster():
-            _join()
-        else:
-            _start_embedded(stack)
+        with _native_stderr_muted():
+            if has_cluster():
+                _join()
+            else:
+                _start_embedded(stack)
         yield
 
 
@@ -81,6 +82,19 @@ def require_visible(location: Location) -> None:
             f"The node at {blind[0]} cannot see {location}. Use s3://, or a disk that all nodes "
             "share; a compressed tar must be unpacked or made a zip first."
         )
+
+
+@contextmanager
+def _native_stderr_muted() -> Iterator[None]:
+    """Ray's core chatters as it starts, below Python's reach. Its failures are exceptions."""
+    original = os.dup(2)
+    with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+        os.dup2(nowhere.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(original, 2)
+        os.close(original)
 
 
 def _join() -> None:

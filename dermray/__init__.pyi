@@ -1,0 +1,33 @@
+from .data.download import download as download
+from .data.label_names import merge_labels as merge_labels
+from .data.table_options import Tables as Tables
+from .errors import ImageError as ImageError
+from .errors import UserError as UserError
+from .model.explain import explain as explain
+from .model.heatmaps import Explanation as Explanation
+from .model.predictor import Prediction as Prediction
+from .model.predictor import Predictor as Predictor
+from .model.predictor import load as load
+from .pipelines.audit import audit as audit
+from .pipelines.audit_findings import Audit as Audit
+from .pipelines.evaluate import evaluate as evaluate
+from .pipelines.evaluation.record import Evaluation as Evaluation
+from .pipelines.export import export as export
+from .pipelines.score import ScoreSummary as ScoreSummary
+from .pipelines.score import score as score
+from .retrieval.index import Index as Index
+from .retrieval.index import open_index as open_index
+from .retrieval.neighbors import Neighbor as Neighbor
+from .retrieval.neighbors import Vote as Vote
+from .retrieval.query import Similar as Similar
+from .retrieval.query import search as search
+from .retrieval.update import IndexSummary as IndexSummary
+from .retrieval.update import add_to_index as add_to_index
+from .retrieval.update import build_index as build_index
+from .retrieval.update import remove_from_index as remove_from_index
+from .serving.server import serve as serve
+from .training.ensemble import ensemble as ensemble
+from .training.train import train as train
+from .walkthrough import demo as demo
+
+__version__: str
