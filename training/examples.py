@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from dermray.console import counted, say
 from dermray.data.cases import Tables, read_cases
-from dermray.data.groups import lesion_codes
+from dermray.data.groups import group_ids, lesion_codes
 from dermray.data.patient import Patient
 from dermray.data.sources import ImageFile, image_files
 from dermray.data.splits import drop_copies, drop_rare
@@ -104,6 +104,7 @@ def usable_cases(
     extra = [recipe.hold_out.partition("=")[0].strip()] if recipe.hold_out else []
     cases = read_cases(images, tables, folder_labels=True, extra=extra).reset_index(drop=True)
     cases = cases.assign(path=images["path"].to_pandas(), image_id=images["image_id"].to_pandas())
+    cases["group"] = group_ids(cases)  # first, as an unlabelled image may link two others
     cases = cases[cases["label"].notna() | cases["tags"].notna()]
     if cases.empty:
         raise UserError(

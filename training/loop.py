@@ -67,6 +67,7 @@ class Loop:
         pixels = _CPU_VIEW_PIXELS if device.type == "cpu" else _GPU_VIEW_PIXELS
         self._piece = max(4, pixels // recipe.image_size**2)
         self._state = _State()
+        self._seconds_a_view = 1e3  # the fastest seen, as a busy moment must not cut the run short
         self._best: dict[str, Any] = {}
 
     @property
@@ -81,7 +82,10 @@ class Loop:
         if self._workers > 1:
             model = DistributedDataParallel(model, find_unused_parameters=True)
         torch.manual_seed(hash((recipe.seed, self.rank, state.step)))
-        total_steps, allowed = recipe.epochs * self._epoch_steps, self._seconds_allowed()
+        total_steps, budget = recipe.epochs * self._epoch_steps, math.inf
+        if self.job.deadline:
+            self._logits(self.job.examples.rows("train")[: self._piece])  # to time a view
+            budget = self.job.deadline - time.time()
         started = time.monotonic() - state.seconds
         saved, losses = state.seconds, []
         batches = self.batches.augmented(self._draws(state.step, total_steps))
@@ -90,7 +94,9 @@ class Loop:
             follow_schedule(self._optimizer, recipe, min(state.done + 0.5 / total_steps, 1))
             self.network.train().drop_patches(recipe.patch_drop * (state.done < _ALL_PATCHES_FROM))
             loss = self._step(model, next(batches))
-            loss, state.seconds = self._mean_over_workers(loss, time.monotonic() - started)
+            loss, state.seconds, allowed = self._mean_over_workers(
+                loss, time.monotonic() - started, self._seconds_allowed(budget)
+            )
             if not math.isfinite(loss):
                 raise UserError(
                     f"The loss became {loss} at step {state.step + 1}. "
@@ -114,9 +120,12 @@ class Loop:
         outputs = []
         share = np.array_split(rows, self._workers)[self.rank]
         for batch in self.batches.plain(share, [View()], self._piece // 4):
+            started = time.monotonic()
             with torch.no_grad(), arithmetic(self.device.type, self.precision):
                 logits = self.network(batch.views.to(self.device), batch.metadata.to(self.device))
             outputs.append(logits.cpu().numpy())
+            seconds = (time.monotonic() - started) / len(logits)
+            self._seconds_a_view = min(self._seconds_a_view, seconds)
         if self._workers > 1:
             gathered: list[Any] = [None] * self._workers
             dist.all_gather_object(gathered, outputs)
@@ -165,19 +174,10 @@ class Loop:
         dist.all_reduce(summed)
         return (summed / self._workers).tolist()
 
-    def _seconds_allowed(self) -> float:
+    def _seconds_allowed(self, seconds_left: float) -> float:
         """The time for the schedule: the budget, less what calibrating and testing will take."""
-        if self.job.deadline is None:
-            return math.inf
-        rows = self.job.examples.rows("train")[: self._piece * self._workers]
-        self._logits(rows)  # the first pass is slow, and would mislead
-        started = time.monotonic()
-        self._logits(rows)
-        seconds_a_view = (time.monotonic() - started) / len(rows)
-        left = self.job.deadline - time.time()
-        finishing = seconds_a_view * finishing_views(self.job.examples) + _WRITING_SECONDS
-        allowed = max(left - finishing, _LEAST_TRAINING_SHARE * left, 1e-3)
-        return self._mean_over_workers(allowed)[0]
+        finishing = self._seconds_a_view * finishing_views(self.job.examples) + _WRITING_SECONDS
+        return max(seconds_left - finishing, _LEAST_TRAINING_SHARE * seconds_left, 1e-3)
 
     def _end_epoch(self, training_loss: float) -> None:
         state, rows = self._state, self.job.examples.rows("validation")
