@@ -65,7 +65,7 @@ class Reference(torch.nn.Module):
                 left, top, right, bottom = map(round, view.box(photo.size))
                 total[top:bottom, left:right] += _resized(upright, (right - left, bottom - top))
                 covered[top:bottom, left:right] += 1
-        return total / covered.clip(min=1)
+        return total / np.where(covered, covered, np.nan)
 
 
 @app.command()
@@ -93,7 +93,7 @@ def speed(photos: Path, model: str = "", count: int = 5) -> None:
 
 @app.command()
 def agreement(photos: Path, model: str = "", count: int = 5) -> None:
-    """Correlation with pytorch-grad-cam's map, at fp32 and at this machine's default precision."""
+    """Correlation with pytorch-grad-cam where views cover the photo, at fp32 and by default."""
     source = model or timing_model()
     predictors = [dermray.load(source, precision="fp32"), dermray.load(source)]
     reference, correlations = Reference(predictors[0]), []
@@ -101,8 +101,9 @@ def agreement(photos: Path, model: str = "", count: int = 5) -> None:
         target = predictors[0].predict(path).label
         expected = reference.heat(path.read_bytes(), target)
         maps = [dermray.explain(path, one, target=target).heat for one in predictors]
-        stretched = [_resized(heat, expected.shape[::-1]).ravel() for heat in maps]
-        correlations.append(np.corrcoef([expected.ravel(), *stretched])[0, 1:])
+        expected = _resized(expected, maps[0].shape[::-1])
+        covered = ~np.isnan(expected)
+        correlations.append(np.corrcoef([heat[covered] for heat in (expected, *maps)])[0, 1:])
     for predictor, values in zip(predictors, np.transpose(correlations), strict=True):
         print(f"{predictor.backend}, correlation: {spread(values, 4)}")
 

@@ -66,7 +66,7 @@ async def classify(form: Form, service: Served) -> schemas.Classification:
 
 @router.post("/embed")
 async def embed(form: Form, service: Served) -> schemas.Embedding:
-    """The photo's features, the same as in the results of `score`."""
+    """The photo's features, the same as in batch results."""
     answer = await service.answer(Question(await form.image.read(), views=1), is_diagnosis=False)
     return schemas.Embedding(**_predicted(answer))
 
