@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from dataclasses import dataclass
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -146,8 +147,9 @@ def test_an_index_agrees_with_brute_force(monkeypatch, exact_cases):
     monkeypatch.setattr(nearest, "EXACT_VALUES", exact_cases * WIDTH)
     # Every list is scanned, so that any difference is a fault and not the luck of an approximation.
     thorough = nearest.Tuning(probes=1000, depth=4, recall=1)
-    monkeypatch.setattr(draft, "tune", lambda *_: thorough)
+    monkeypatch.setattr(draft, "tune", tune := Mock(return_value=thorough))
     options = settings(
         max_examples=12, stateful_step_count=12, deadline=None, derandomize=True, database=None
     )
     run_state_machine_as_test(IndexAndDictionary, settings=options)
+    assert tune.called == (exact_cases == 64)

@@ -274,7 +274,7 @@ def test_a_killed_writer_leaves_the_old_index_or_the_new(archive, index, moment,
     assert len(files(index / "_segments")) == 3
 
 
-def test_a_build_holds_one_segment_at_a_time(tmp_path, monkeypatch):
+def test_a_build_writes_each_segment_as_it_fills(tmp_path, monkeypatch):
     monkeypatch.setattr(draft, "SEGMENT_ROWS", 2)
     archive = Archive(tmp_path)
     for first in (0, 2, 4):
