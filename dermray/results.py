@@ -224,10 +224,13 @@ class ResultsWriter:
 
 @contextmanager
 def write_results(folder: Location, settings: ResultsManifest) -> Iterator[ResultsWriter]:
-    """Become the one writer of a RESULTS folder, which is started with `settings` if it is new."""
+    """Become the one writer of a RESULTS folder, which is started with `settings` if it is new.
+
+    Out-of-fold rows are written all at once, so a resumed run starts them again.
+    """
     with Writer(folder, ResultsManifest) as store:
         manifest = store.manifest
-        if manifest is None:
+        if manifest is None or (manifest.out_of_fold and settings.out_of_fold):
             manifest = settings.model_copy(update={"id": store.new_name()})
         else:
             _require_same(folder, manifest, settings)

@@ -104,7 +104,8 @@ class Loop:
                 )
             losses.append(loss)
             state.step += 1
-            state.done = min(max(state.step / total_steps, state.seconds / allowed, state.done), 1)
+            done = max(state.step / total_steps, state.seconds / allowed, state.done)
+            state.done = min(done, 1.0)
             self._report(state.done)
             if state.step % self._epoch_steps == 0 or state.done == 1:
                 self._end_epoch(float(np.mean(losses)))

@@ -4,15 +4,16 @@ import logging
 import os
 import tempfile
 import time
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from contextlib import ExitStack, suppress
+from queue import Empty
 from threading import Thread
 from typing import Any
 
 import ray
 import ray.train
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
-from ray.util.queue import Empty, Queue
+from ray.util.queue import Queue
 
 from dermray.cluster import Resources, has_cluster, require_visible, resources
 from dermray.console import counted
@@ -84,19 +85,24 @@ def fit_on_ray(job: Job, workers: int | None, report: Report) -> Any:
 
 def _relay(run: Any, events: Queue, report: Report) -> Any:
     """Pass events on while `run.fit` blocks this thread, which Ray needs for handling Ctrl-C."""
-    outcome: Future[Any] = Future()
+    from dermray.training.fit import Outcome
+
+    outcome: Future[Outcome] = Future()
 
     def listen() -> None:
-        with suppress(ray.exceptions.RayError):
+        try:
             while not outcome.done():
                 with suppress(Empty):
                     event = events.get(timeout=1)
                     if isinstance(event, UserError):
-                        outcome.set_exception(event)
-                    elif isinstance(event, Event):
-                        report(event)
-                    else:
+                        raise event
+                    if isinstance(event, Outcome):
                         outcome.set_result(event)
+                    else:
+                        report(event)
+        except Exception as error:
+            with suppress(InvalidStateError):  # the run was given up first
+                outcome.set_exception(error)
 
     Thread(target=listen, daemon=True).start()
     try:

@@ -100,23 +100,26 @@ def resolve_recipe(
         settings.pop("minutes", None)  # the recipe's own time limit would cut them short
     if gpu:
         settings |= sections["gpu"]
-    chosen = _validate(name, settings | _inherited(settings | dict(overrides)) | dict(overrides))
+    inherited = _inherited(overrides.get("init", settings.get("init")))
+    # A recipe's own size and colour are meant for the model that it names, but for no other.
+    settings = settings | inherited if "init" in overrides else inherited | settings
+    chosen = _validate(name, settings | dict(overrides))
     if "vit" not in chosen.backbone:
         settings |= sections["convolutional"]
     if not chosen.pretrained and not chosen.init:
         settings |= sections["scratch"]
-    return _validate(name, settings | _inherited(chosen.model_dump()) | dict(overrides))
+    return _validate(name, settings | dict(overrides))
 
 
-def _inherited(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _inherited(init: Any) -> dict[str, Any]:
     """The settings that come with the weights named by `init`."""
     from dermray.model.folder import open_model
 
-    if _blank_to_none("init", settings.get("init")) is None:
+    if _blank_to_none("init", init) is None:
         return {}
-    members = open_model(settings["init"]).spec.members
+    members = open_model(init).spec.members
     if len(members) > 1:
-        raise UserError(f"init={settings['init']} is an ensemble. Name one of its members.")
+        raise UserError(f"init={init} is an ensemble. Name one of its members.")
     spec = members[0].backbone
     return {
         "backbone": spec.name,

@@ -21,6 +21,10 @@ class RunFolder:
         return self.location / _WORK / f"checkpoint-{fold}.pt"
 
     @property
+    def out_of_fold(self) -> Location:
+        return Location(f"{self.location}-out-of-fold")
+
+    @property
     def is_finished(self) -> bool:
         return (self.location / SPEC_FILE).exists()
 
@@ -28,6 +32,8 @@ class RunFolder:
         """Refuse a folder that holds anything but a run with these settings."""
         if not (self.location / _DATA_FILE).exists():
             require_empty(self.location)
+            if recipe.folds:
+                require_empty(self.out_of_fold)
         elif self._holds_work():
             stored = Recipe.model_validate_json((self.location / RECIPE_FILE).read_bytes())
             if changed := [f"{key}={was}" for key, was in stored if was != getattr(recipe, key)]:

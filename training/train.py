@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
@@ -17,8 +17,8 @@ from dermray.console import counted, duration, progress, say
 from dermray.data.cases import Tables
 from dermray.data.sources import open_sources
 from dermray.data.splits import fold_splits, split_cases
-from dermray.errors import UserError
-from dermray.model.backbone import hub_weights, pretrained_config
+from dermray.errors import UserError, suggestion
+from dermray.model.backbone import ALEXNET, hub_weights, pretrained_config
 from dermray.model.folder import CARD_FILE, Model, open_model
 from dermray.model.membership import SPLITS
 from dermray.model.runtimes import local_device
@@ -55,6 +55,8 @@ def train(
     `engine="local"` trains in this process, without Ray.
     """
     started = time.time()
+    if engine not in get_args(Engine):
+        raise UserError(f"There is no engine {engine!r}. {suggestion(engine, get_args(Engine))}")
     sources = [sources] if isinstance(sources, str | os.PathLike) else sources
     tables, folder = tables or Tables(), RunFolder(Location.of(out))
     with ExitStack() as stack:
@@ -64,7 +66,7 @@ def train(
         else:
             has_gpu = local_device() == "cuda"
         chosen = resolve_recipe(recipe, settings or {}, has_gpu)
-        pretrained_config(chosen.backbone)
+        _check_backbone(chosen)
         folder.check_settings(chosen)
         images = stack.enter_context(open_sources(sources, columns=tables.columns))
         if not len(images):
@@ -92,6 +94,16 @@ def train(
     return open_model(folder.location)
 
 
+def _check_backbone(recipe: Recipe) -> None:
+    """Refuse now what would otherwise fail in a worker, or only after the last epoch."""
+    name, config = recipe.backbone, pretrained_config(recipe.backbone)
+    if recipe.compact and not config.get("hf_hub_id"):
+        raise UserError(f"{name} is not on the model hub, so set compact=false.")
+    is_published = name == ALEXNET or config.get("hf_hub_id") or config.get("url")
+    if recipe.pretrained and not recipe.init and not is_published:
+        raise UserError(f"timm has no published weights for {name}, so set pretrained=false.")
+
+
 def _splits(cases: pd.DataFrame, recipe: Recipe) -> list[pd.Series]:
     shared: dict[str, Any] = {"validation": recipe.validation, "seed": recipe.seed}
     if recipe.folds:
@@ -106,6 +118,15 @@ def _splits(cases: pd.DataFrame, recipe: Recipe) -> list[pd.Series]:
                 f"No image is left for the {needed} split. Add more lesions or patients."
             )
     return splits
+
+
+def _with_unique_paths(scored: pa.Table, sources: Sequence[str]) -> pa.Table:
+    """A path is the key of RESULTS, and two sources may each have a `melanoma/1.jpg`."""
+    paths = scored["path"].to_pylist()
+    if len(set(paths)) == len(paths):
+        return scored
+    prefixed = pa.array(f"{source}/{path}" for source, path in zip(sources, paths, strict=True))
+    return scored.set_column(scored.column_names.index("path"), "path", prefixed)
 
 
 def _epoch_line(epoch: Epoch) -> str:
@@ -151,7 +172,7 @@ class _Run:
 
     def cross_validate(self, folds: Sequence[Examples]) -> Model:
         """The folds' models as an ensemble. Their test rows become RESULTS beside its folder."""
-        results = Location.of(f"{self.folder.location}-out-of-fold")
+        results = self.folder.out_of_fold
         models, outcomes = [], []
         for number, fold in enumerate(folds, 1):
             say(f"Fold {number} of {len(folds)}")
@@ -160,6 +181,7 @@ class _Run:
             outcomes.append(outcome)
         scored = pa.concat_tables(outcome.test_rows for outcome in outcomes)
         rows = np.concatenate([fold.rows("test") for fold in folds])
+        scored = _with_unique_paths(scored, folds[0].listing["source"].take(rows).to_pylist())
         figures = held_out_figures(scored, rows, folds[0])
         line = f"Out of fold, {len(rows):,} images: {figures_line(figures)}"
         model = join(models, f"{line}.")
@@ -171,7 +193,6 @@ class _Run:
             out_of_fold=True,
         )
         with write_results(results, settings) as writer:
-            writer.expect_changes(scored["path"])
             writer.add(scored)
         say(f"{line}. Their predictions are in {results}")
         return model

@@ -114,7 +114,12 @@ def _create(name: str, image_size: int | None, pretrained: bool, options: dict[s
         options["img_size"] = image_size
     if pretrained and (file := hub_weights(name)):
         options["pretrained_cfg_overlay"] = {"file": file, "custom_load": False}
-    return timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
+    try:
+        return timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
+    except TypeError as error:
+        if "drop_path_rate" not in str(error):
+            raise
+        raise UserError(f"{name} has no blocks to skip, so set drop_path=0.") from None
 
 
 class _AlexNet(nn.Module):

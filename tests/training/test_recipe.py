@@ -26,6 +26,16 @@ def test_init_brings_its_backbone(tiny_model):
     assert (recipe.backbone, recipe.image_size, recipe.color_constancy) == ("test_resnet", 64, True)
 
 
+def test_a_file_that_names_init_keeps_its_own_size(tiny_model, tmp_path):
+    (tmp_path / "mine.toml").write_text(f"init = '{tiny_model}'\nimage_size = 48")
+    recipe = resolve_recipe(tmp_path / "mine.toml", {})
+    assert (recipe.backbone, recipe.image_size) == ("test_resnet", 48)
+
+
+def test_on_a_gpu_the_default_asks_no_convolutional_network_to_skip_blocks():
+    assert resolve_recipe("fast", {"backbone": "densenet121"}, gpu=True).drop_path == 0
+
+
 def test_a_models_resolved_recipe_can_be_used_again(tiny_model):
     assert resolve_recipe(tiny_model / "recipe.json", {}).backbone == "test_resnet"
 

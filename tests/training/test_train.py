@@ -1,15 +1,21 @@
+import queue
 import shutil
+from contextlib import nullcontext
+from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 import safetensors.numpy
+import torch
 
 import dermray
 from dermray.cluster import Resources
 from dermray.data.synthetic import KINDS, draw_lesion
 from dermray.model.folder import open_model
 from dermray.training import loop
+from dermray.training.fit import fit
 from tests.conftest import TINY
 
 pytestmark = pytest.mark.slow
@@ -116,6 +122,64 @@ def test_a_diverging_loss_stops_the_run(train):
 
 def test_a_time_budget_ends_a_schedule_that_epochs_would_not(train):
     assert "Epoch 1 of 1 was kept" in train(epochs=100_000, minutes=1e-6).card()
+
+
+def test_the_relay_from_rays_workers_brings_the_model_of_a_timed_run(train, monkeypatch):
+    from dermray.training import ray_training
+
+    def without_a_cluster(job, workers, report):
+        events = queue.Queue()
+        run = SimpleNamespace(fit=lambda: events.put(fit(job, torch.device("cpu"), events.put)))
+        return ray_training._relay(run, events, report)
+
+    monkeypatch.setattr(ray_training, "fit_on_ray", without_a_cluster)
+    monkeypatch.setattr("dermray.training.train.ray_session", nullcontext)
+    assert "Epoch 1 of 1 was kept" in train(engine="ray", epochs=100_000, minutes=1e-6).card()
+
+
+def test_a_broken_relay_ends_the_run_rather_than_hanging_it():
+    from dermray.training.ray_training import _relay
+
+    def get(timeout):
+        raise ConnectionError("the queue is gone")
+
+    with pytest.raises(ConnectionError):
+        _relay(SimpleNamespace(fit=lambda: None), SimpleNamespace(get=get), print)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"engine": "locl"}, "Did you mean 'local'"),
+        ({"backbone": "resnet200", "pretrained": True}, "set pretrained=false"),
+        ({"backbone": "alexnet", "pretrained": True, "compact": True}, "set compact=false"),
+        ({"backbone": "densenet121", "drop_path": 0.1}, "set drop_path=0"),
+    ],
+)
+def test_a_mistake_is_named_before_training(train, options, message):
+    with pytest.raises(dermray.UserError, match=message):
+        train(**options)
+
+
+def test_folds_refuse_an_occupied_results_folder_before_training(train, tmp_path):
+    (tmp_path / "model-out-of-fold").mkdir()
+    (tmp_path / "model-out-of-fold/notes.txt").write_text("mine")
+    with pytest.raises(dermray.UserError, match="model-out-of-fold is not empty"):
+        train(folds=2)
+    assert not (tmp_path / "model").exists()
+
+
+def test_folds_resume_to_one_row_for_each_image_of_sources_with_the_same_names(tmp_path):
+    sources = [tmp_path / "north", tmp_path / "south"]
+    for lesion, (source, kind, name) in enumerate(product(sources, list(KINDS)[:2], range(4))):
+        (source / kind).mkdir(parents=True, exist_ok=True)
+        draw_lesion(kind, lesion, size=(48, 36)).save(source / kind / f"{name}.png")
+    settings = SHORT | {"folds": 2, "epochs": 1}
+    for _ in range(2):
+        dermray.train(sources, tmp_path / "model", settings=settings, engine="local")
+        (tmp_path / "model/model.json").unlink()  # as if killed just before the end
+    paths = pd.read_parquet(tmp_path / "model-out-of-fold")["path"]
+    assert sorted(paths) == sorted(str(f.relative_to(tmp_path)) for f in tmp_path.glob("*/*/*.png"))
 
 
 def test_folds_give_each_image_one_prediction_from_a_model_that_never_saw_it(train, tmp_path):
