@@ -164,9 +164,10 @@ class Ranking:
         return ratio(np.vecdot(self.negatives, beaten_by), pairs)
 
     def average_precision(self) -> np.ndarray:
-        found = self.positives.cumsum(axis=-1)
-        precision = found / np.maximum(found + self.negatives.cumsum(axis=-1), 1e-30)
-        return ratio(np.vecdot(self.positives, precision), found[..., -1])
+        """Undefined without negatives, where any ranking would get 1."""
+        found, false = self.positives.cumsum(axis=-1), self.negatives.cumsum(axis=-1)
+        precision = found / np.maximum(found + false, 1e-30)
+        return ratio(np.vecdot(self.positives, precision), found[..., -1] * (false[..., -1] > 0))
 
     def specificity_at(self, sensitivity: float) -> np.ndarray:
         """At the highest threshold that reaches this sensitivity."""

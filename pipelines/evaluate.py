@@ -18,9 +18,10 @@ from dermray.pipelines.evaluation.resampling import interval
 from dermray.pipelines.evaluation.sample import Sample, read_sample
 from dermray.pipelines.evaluation.searches import search_figures, search_sample
 from dermray.pipelines.evaluation.subgroups import subgroups
+from dermray.pipelines.outputs import check_output_of, require_rows
 from dermray.results import Results, open_results
 from dermray.retrieval.filters import Filter, Where
-from dermray.storage_outputs import check_output, write_output
+from dermray.storage_outputs import write_output
 
 if TYPE_CHECKING:
     from dermray.retrieval.index import IndexSource
@@ -54,9 +55,10 @@ def evaluate(
         report: an HTML file to write.
     """
     by = [by] if isinstance(by, str) else by
-    if report is not None:
-        check_output(report)
     stored = open_results(results)
+    require_rows(stored)
+    if report is not None:
+        check_output_of(stored, report, ".html", ".htm")
     if not stored.spec.predicts and index is None:
         raise UserError(
             f"{stored.folder} holds only embeddings. Give --index, or score with a trained model."

@@ -15,12 +15,13 @@ from dermray.console import counted, say
 from dermray.data.diagnoses import map_to_classes
 from dermray.errors import UserError
 from dermray.pipelines import isic
+from dermray.pipelines.outputs import check_output_of, require_rows
 from dermray.results import Results, open_results, results_schema
 from dermray.storage import Location
-from dermray.storage_outputs import check_output, write_output
+from dermray.storage_outputs import write_output
 
 # A spreadsheet set to other separators starts a new cell at a semicolon, a tab or a new line.
-_FORMULA = r"(^|[;\t\r\n])([\s\"]*[=+\-@])"
+_FORMULA = r'(^|[;\t\r\n])([ "]*[=+\-@])'
 
 
 def export(
@@ -40,8 +41,9 @@ def export(
         raise UserError(f"There is no format {format!r}. Choose csv or isic.")
     if year is not None and (format != "isic" or year not in isic.CLASSES):
         raise UserError("--year goes with --format isic, and is 2018 or 2019.")
-    check_output(out)
     stored = open_results(results)
+    require_rows(stored)
+    check_output_of(stored, out, ".csv", ".txt")
     data = _flat(stored) if format == "csv" else _submission(stored, year)
     location = write_output(out, data)
     say(f"Wrote {counted(len(stored), 'row')} to {out}.")

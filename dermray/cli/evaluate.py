@@ -12,6 +12,7 @@ from dermray.console import counted, say
 if TYPE_CHECKING:
     from dermray.pipelines.evaluation.record import Evaluation
 
+_MOST_CLASSES = 8  # of a confusion matrix that fits a terminal
 _Cell = str | int | float | tuple[float, float] | None
 _Results = Annotated[str, typer.Argument(help="The folder that `score` wrote.")]
 
@@ -49,7 +50,7 @@ def evaluate(
     else:
         _print(evaluation)
     for caveat in evaluation.caveats():
-        (say if as_json else print)(caveat)
+        (say if as_json else print)(_text(caveat))
     if report:
         say(f"Wrote {report}.")
 
@@ -88,6 +89,10 @@ def _print(e: "Evaluation") -> None:
                 for start, c in [*classes, (("Mean", e.n, e.bmca), e.diagnosis.mean)]
             ],
         )
+        if len(names := list(e.diagnosis.classes)) <= _MOST_CLASSES:
+            confused = zip(names, e.diagnosis.confusion, strict=True)
+            rows = [(name, *(n / sum(row) for n in row)) for name, row in confused if any(row)]
+            _table(["Truly \\ called", *names], rows)
     if e.tags:
         tags = [*e.tags.tags.items(), ("Macro mean", e.tags.macro)]
         rows = [(name, t.n, t.precision, t.recall, t.f) for name, t in tags if t.n]
@@ -107,7 +112,7 @@ def _print(e: "Evaluation") -> None:
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[_Cell]]) -> None:
-    print_table(headings, [[_text(cell) for cell in row] for row in rows])
+    print_table(list(map(_text, headings)), [[_text(cell) for cell in row] for row in rows])
     print()
 
 
@@ -119,4 +124,4 @@ def _text(cell: _Cell) -> str:
             return f"{cell:.3f}"
         case (low, high):
             return f"{low:.3f}-{high:.3f}"
-    return "-" if cell is None else str(cell)
+    return "-" if cell is None else "".join(filter(str.isprintable, str(cell)))

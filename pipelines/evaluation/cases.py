@@ -1,15 +1,15 @@
 """The rows of RESULTS beside the truth, and which of them the model has seen."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
 
+from dermray.console import counted
 from dermray.data.cases import CASE_COLUMNS, Tables, read_cases
-from dermray.data.columns import columns_named
+from dermray.data.columns import columns_named, find_layout
 from dermray.data.groups import group_ids
-from dermray.data.table_options import TablePath
 from dermray.data.tables import read_tables
 from dermray.errors import UserError
 from dermray.model.folder import STARTER, Model
@@ -23,6 +23,7 @@ SEEN = ("train", "validation")
 _IDS = ["lesion_id", "patient_id"]
 _KEYS = ["path", "image_id", "sha256", *_IDS]
 _DESCRIBED = ["age", "sex", "site"]
+_YES_NO = {True: "yes", False: "no"}
 
 
 def scored_cases(
@@ -35,9 +36,11 @@ def scored_cases(
     """
     stored = results.read([*_KEYS, *_DESCRIBED, "split", "status", "unfamiliar"])
     extra = [name for name in asked if name != "unfamiliar"]
-    if any(map(_has_weights, tables.paths("labels"))):
+    has_weights, most_named = _survey(tables)
+    if has_weights:
         extra.append(isic.WEIGHT_COLUMN)
     cases = read_cases(stored.select(_KEYS), tables, folder_labels=True, extra=extra)
+    notes += _caveats(results, cases, most_named)
     rows = stored.to_pandas()
     for name in set(extra) - set(CASE_COLUMNS):  # a column of numbers with blanks saves 2 as 2.0
         cases[name] = cases[name].str.replace(r"^(\d+)[.,]0+$", r"\1", regex=True)
@@ -55,7 +58,8 @@ def scored_cases(
     return cases.assign(
         path=rows["path"],
         label=cases["label"].fillna(verdicts),
-        unfamiliar=rows["unfamiliar"].map({True: "yes", False: "no"}).astype("str"),
+        unfamiliar=rows["unfamiliar"].map(_YES_NO).astype("str"),
+        listed=cases["listed"].map(_YES_NO).astype("str"),
         sha256=rows["sha256"],
         _split=rows["split"],
         _seen=np.isin(groups, groups[seen]),
@@ -89,8 +93,30 @@ def _seen_by_id(
     return seen
 
 
-def _has_weights(path: TablePath) -> bool:
-    return any(columns_named(table, isic.WEIGHT_COLUMN) for _, table in read_tables(path))
+def _survey(tables: Tables) -> tuple[bool, int]:
+    """Whether the labels have weights, and the most images that one table of truth names."""
+    labels, has_weights, most_named = tables.paths("labels"), False, 0
+    for path in dict.fromkeys([*labels, *tables.paths("tags")]):
+        for name, table in read_tables(path):
+            has_weights |= path in labels and bool(columns_named(table, isic.WEIGHT_COLUMN))
+            if image := find_layout(table, name, {"metadata"}, tables.columns).roles.get("image"):
+                most_named = max(most_named, table[image[0]].nunique())
+    return has_weights, most_named
+
+
+def _caveats(results: Results, cases: pd.DataFrame, most_named: int) -> Iterator[str]:
+    if results.manifest.out_of_fold:
+        yield "Out of fold: each image was scored by the model of its fold, not by the ensemble."
+    if (unscored := most_named - int(cases["listed"].sum())) > 0:
+        yield (
+            f"The truth names at least {counted(unscored, 'image')} that the results lack. "
+            "If `score` was cut short, run it again."
+        )
+    if cases[_IDS].isna().all(axis=None):
+        yield (
+            "No lesion or patient is known, so every photo counts as independent and new. If some "
+            "share a lesion, the figures or their intervals flatter: give the ids with --metadata."
+        )
 
 
 def _weights(written: pd.Series | None, rows: pd.DataFrame) -> np.ndarray:

@@ -86,6 +86,7 @@ class TagRates(BaseModel, frozen=True):
 class TagFigures(BaseModel, frozen=True):
     tags: dict[str, TagRates]
     macro: TagRates
+    tagged: int  # images that have one of the model's tags, which MAP averages over
 
 
 @dataclass(frozen=True)
@@ -187,7 +188,8 @@ def tag_figures(task: Task) -> tuple[dict[str, Estimate], TagFigures]:
         "tag_macro_f": Estimate(macro[2], float(defined_mean(all_on))),
     }
     tags = dict(zip(task.names, map(as_rates, counts, rates), strict=True))
-    return headlines, TagFigures(tags=tags, macro=as_rates(len(task.rows), macro))
+    tagged = task.truth.any(axis=1).sum()
+    return headlines, TagFigures(tags=tags, macro=as_rates(len(task.rows), macro), tagged=tagged)
 
 
 def _mean(classes: dict[str, ClassFigures]) -> Detection:

@@ -94,6 +94,10 @@ class Evaluation(Figures, frozen=True):
                 said.append(
                     f"{kind} figures are of the {counted(part.n, 'image')} with such truth."
                 )
+        if self.tags and (untagged := self.tags.macro.n - self.tags.tagged):
+            said.append(
+                f"Tag MAP leaves out {counted(untagged, 'image')} with none of the model's tags."
+            )
         for kind, names in [("classes", self.missing_classes), ("tags", self.missing_tags)]:
             if names:
                 said.append(f"True {kind} that the model lacks: {_listed(names)}.")
@@ -110,6 +114,8 @@ class Evaluation(Figures, frozen=True):
             )
         if absent := sum(not figures.n for figures in classes.values()):
             said.append(f"Means leave out {counted(absent, 'class', 'classes')} with no image.")
+        if self.tags and (absent := sum(not rates.n for rates in self.tags.tags.values())):
+            said.append(f"Macro means leave out {counted(absent, 'tag')} that no image has.")
         return said
 
 

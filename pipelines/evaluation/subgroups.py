@@ -24,7 +24,9 @@ def subgroups(
             {s: site_lineage(s)[-1] for s in cases["site"].dropna().unique()}
         ),
     }
-    columns = {name: values for name, values in columns.items() if values[among].notna().any()}
+    columns = {
+        name: values for name, values in columns.items() if name in by or values[among].count()
+    }
     columns |= {name: cases[name] for name in by if name != "age"}
     if "tags" in columns:
         raise UserError("--by cannot take tags, as an image has several. Use --where tags=NAME.")

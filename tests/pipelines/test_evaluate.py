@@ -29,6 +29,11 @@ def judge(tmp_path):
     return run
 
 
+def with_manifest(folder, **changes):
+    results = open_results(folder)
+    return Results(results.folder, results.manifest.model_copy(update=changes))
+
+
 def sure_of(*names, classes=HAM):
     return answers_that_are([True] * len(names), [classes.index(n) for n in names], len(classes))
 
@@ -79,6 +84,49 @@ def test_every_row_that_is_left_out_is_counted_under_one_reason(judge):
     assert found.missing_classes == {"scar": 1}
     assert found.strict_bmca == pytest.approx((1 / 2 + 1 + 0) / 3)
     assert "counted as wrong, BMCA is 0.500" in " ".join(found.caveats())
+
+
+def test_truth_for_images_that_were_never_scored_is_pointed_out(judge):
+    found = judge(HAM, sure_of("mel", "nv"), {"dx": ["mel", "nv", "nv", "nv", "mel"]})
+    assert "at least 3 images that the results lack" in " ".join(found.caveats())
+
+
+def test_several_rows_for_an_image_are_not_taken_for_unscored_images(tmp_path):
+    scores = {"Scale": [0.9], "Ulcer": [0.1]}
+    results = write_answers(tmp_path / "results", (), np.empty((1, 0)), scores, tags=[["Scale"]])
+    (tmp_path / "tags.csv").write_text("image,tags\nISIC_0000000,scale\nISIC_0000000,ulcer\n")
+    found = dermray.evaluate(results, Tables(tags=tmp_path / "tags.csv"))
+    assert "results lack" not in " ".join(found.caveats())
+
+
+def test_results_without_a_row_are_refused(tmp_path):
+    results = with_manifest(write_answers(tmp_path / "results", HAM, sure_of("nv")), parts=())
+    with pytest.raises(UserError, match="no rows yet"):
+        dermray.evaluate(results)
+    with pytest.raises(UserError, match="no rows yet"):
+        dermray.export(results, tmp_path / "out.csv")
+
+
+def test_out_of_fold_figures_are_not_passed_off_as_the_ensembles(tmp_path):
+    folder = write_answers(tmp_path / "results", HAM, sure_of("mel", "nv"), split=["test"] * 2)
+    truth = write_table(tmp_path / "truth.csv", dx=TWO, lesion_id=["A", "B"])
+    found = dermray.evaluate(with_manifest(folder, out_of_fold=True), Tables(labels=truth))
+    assert (found.n, found.bmca) == (2, 1)
+    assert [note.partition(":")[0] for note in found.notes] == ["Out of fold"]
+
+
+def test_intervals_over_bare_images_come_with_a_warning(judge):
+    assert "No lesion or patient is known" in judge(HAM, sure_of(*TWO), {"dx": TWO}).notes[0]
+
+
+def test_one_class_has_no_average_precision(judge):
+    found = judge(HAM, sure_of("mel", "mel"), {"dx": ["nv", "nv"]})
+    assert (found.bmca, found.auc, found.diagnosis.mean.ap) == (0, None, None)
+
+
+def test_a_subgroup_that_was_asked_for_is_shown_even_if_never_recorded(judge):
+    found = judge(HAM, sure_of(*TWO), {"dx": TWO}, by=["age"], where="listed=yes")
+    assert [(s.column, s.value, s.n) for s in found.subgroups] == [("age", "not recorded", 2)]
 
 
 def test_another_photo_of_a_trained_lesion_is_left_out(judge):
@@ -163,6 +211,8 @@ def test_tag_figures_of_a_worked_example(judge):
     assert dict(found.tags.tags["Scale"]) == {"n": 3, "precision": 1, "recall": 2 / 3, "f": 0.8}
     assert found.tag_macro_f == pytest.approx(0.4)
     assert found.baselines == pytest.approx({"tag_map": 1, "tag_macro_f": (6 / 7 + 2 / 5) / 2})
+    assert "Tag MAP leaves out 1 image with none of the model's tags." in found.caveats()
+    assert "Macro means leave out 1 tag that no image has." in found.caveats()
 
 
 def test_folder_names_are_the_truth_where_there_is_no_table(tmp_path):
@@ -265,9 +315,8 @@ def test_an_index_is_judged_by_neighbours_found_by_brute_force(lesions, tiny_res
     page = report.read_text()
     assert page.count('<figure class="hit"') + page.count('<figure class="miss"') == 8 * 5
 
-    results = open_results(tiny_results)
-    blind = results.spec.model_copy(update={"classes": (), "tags": ()})
-    embedded = Results(results.folder, results.manifest.model_copy(update={"model": blind}))
+    blind = open_results(tiny_results).spec.model_copy(update={"classes": (), "tags": ()})
+    embedded = with_manifest(tiny_results, model=blind)
     alone = dermray.evaluate(embedded, tables, index=tmp_path / "index", report=report)
     assert (alone.bmca, alone.n, alone.precision_at_5) == (None, found.n, found.precision_at_5)
 
@@ -282,4 +331,12 @@ def test_the_command_prints_strict_json_or_a_summary(tmp_path):
     assert printed.keys() >= {"top1", "top5", "map", "auc", "tag_macro_f"}
     lines = [line.split() for line in run_dermray(*arguments).stdout.splitlines()]
     assert ["BMCA", "0.750", "-", "0.500"] in lines
+    assert ["mel", *["0.000"] * 4, "0.500", "0.500", "0.000"] in lines  # of the confusion matrix
     assert ["ward:", "[red]x", "3", "2", "0.750"] in [line[:5] for line in lines]
+
+
+@pytest.mark.slow
+def test_a_label_cannot_steer_the_terminal(tmp_path):
+    results = write_answers(tmp_path / "results", HAM, sure_of(*TWO))
+    truth = write_table(tmp_path / "truth.csv", dx=["mel", "odd\x1b[2J"])
+    assert "lacks: odd[2J (1)" in run_dermray("evaluate", results, "--labels", truth).stdout

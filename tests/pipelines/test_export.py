@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -42,6 +44,25 @@ def test_no_cell_is_a_formula(exported):
         "a\n'=1",
         "a-b=c",
     ]
+
+
+@pytest.mark.parametrize("typed", ["\n=1", "a;\n=1", "a\t\t+1", "a\r\n\r\n@x", 'a; "=1'])
+def test_no_cell_is_a_formula_whatever_the_spreadsheet_splits_on(exported, typed):
+    [cell] = exported(("mel",), [[1.0]], {"lesion_id": [typed]})["lesion_id"]
+    assert cell.replace("'", "") == typed
+    assert not any(
+        piece.lstrip(' "').startswith(tuple("=+-@")) for piece in re.split("[;\t\r\n]", cell)
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("results/flat.csv", "Name a file outside"), ("flat.xlsx", "end in .csv")]
+)
+def test_a_file_that_would_not_open_or_would_spoil_the_results_is_refused(tmp_path, name, message):
+    results = write_answers(tmp_path / "results", HAM, [RISING])
+    with pytest.raises(UserError, match=message):
+        dermray.export(results, tmp_path / name)
+    assert len(pd.read_parquet(results)) == 1
 
 
 def test_a_2018_submission_has_the_challenges_columns_as_floats(exported):

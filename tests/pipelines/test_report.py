@@ -62,3 +62,5 @@ def test_a_users_file_is_not_overwritten(tmp_path):
     with pytest.raises(UserError, match="dermray did not write it"):
         dermray.evaluate(results, Tables(labels=truth), report=truth)
     assert truth.read_text().startswith("image,dx")
+    with pytest.raises(UserError, match="Name a file outside"):
+        dermray.evaluate(results, Tables(labels=truth), report=results / "report.html")

@@ -1,0 +1,25 @@
+"""Checks on a table or a page that is about to be made from RESULTS."""
+
+import os
+from pathlib import PurePosixPath
+
+from dermray.errors import UserError
+from dermray.results import Results
+from dermray.storage_outputs import check_output
+
+
+def check_output_of(results: Results, out: str | os.PathLike[str], *suffixes: str) -> None:
+    """Refuse now, before the work is done. A name without a suffix may be a pipe."""
+    location = check_output(out)
+    if location.url.startswith(f"{results.folder}/"):
+        raise UserError(
+            f"{out} is inside {results.folder}, which pandas and other Parquet readers could then "
+            "not open. Name a file outside it."
+        )
+    if PurePosixPath(location.name).suffix.lower() not in ("", *suffixes):
+        raise UserError(f"{out} must end in {' or '.join(suffixes)}.")
+
+
+def require_rows(results: Results) -> None:
+    if not len(results):
+        raise UserError(f"{results.folder} has no rows yet. Run `dermray score` to its end.")
