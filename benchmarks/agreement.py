@@ -1,4 +1,4 @@
-"""The agreement gate: `score` against the plain fp32 reference, on images the model never fitted.
+"""The agreement gate: the predictor against the plain fp32 reference, on images the model never fitted.
 
 python -m benchmarks.agreement MODEL IMAGES LABELS [IMAGES LABELS]... [--views auto 10]
 """
@@ -56,7 +56,8 @@ def main():
     melanoma = classes.index(map_to_classes(pd.Series(["melanoma"]), classes)[0])
 
     # The reference takes minutes, so it is kept between runs.
-    kept = Path(tempfile.gettempdir(), f"reference-{model.spec.fingerprint}-{len(files)}.npz")
+    key = sha256(repr((model.spec.fingerprint, files, patients)).encode())[:16]
+    kept = Path(tempfile.gettempdir(), f"reference-{key}.npz")
     if not kept.exists():
         reference = Reference(model)
         answers = [reference.predict(f, **vars(p)) for f, p in zip(files, patients, strict=True)]

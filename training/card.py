@@ -84,7 +84,7 @@ def model_card(
         "On the test split, which chose nothing, with default settings. They hold only for photos "
         "like these; `dermray evaluate` adds intervals and subgroups."
         if figures
-        else "There was no test split.",
+        else "There was no test image that it had not seen.",
         _table(["figure", "value"], [(name, f"{value:.3f}") for name, value in figures.items()]),
         f"![Training curves]({CURVES_FILE})",
     ]

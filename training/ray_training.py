@@ -108,6 +108,9 @@ def _relay(run: Any, events: Queue, report: Report) -> Any:
     try:
         run.fit()
         return outcome.result()
+    except ray.train.WorkerGroupError as error:
+        cause = str(next(iter(error.worker_failures.values()))).strip().splitlines()[-1]
+        raise UserError(f"A training worker kept failing: {cause}") from error
     finally:
         outcome.cancel()
 

@@ -16,6 +16,7 @@ from dermray.storage import Location
 Share = Annotated[float, Field(ge=0, lt=1)]
 Amount = Annotated[float, Field(ge=0)]
 
+_TRANSFORMERS = ("vit_", "test_vit", "deit", "beit", "eva", "swin", "hiera")
 _SHIPPED = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.toml"))}
 
 
@@ -104,7 +105,7 @@ def resolve_recipe(
     # A recipe's own size and colour are meant for the model that it names, but for no other.
     settings = settings | inherited if "init" in overrides else inherited | settings
     chosen = _validate(name, settings | dict(overrides))
-    if "vit" not in chosen.backbone:
+    if not chosen.backbone.startswith(_TRANSFORMERS):
         settings |= sections["convolutional"]
     if not chosen.pretrained and not chosen.init:
         settings |= sections["scratch"]

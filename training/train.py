@@ -165,7 +165,8 @@ class _Run:
 
         figures = held_out_figures(outcome.test_rows, examples.rows("test"), examples)
         if figures:
-            say(f"Test, {counted(len(outcome.test_rows), 'image')}: {figures_line(figures)}")
+            unseen = outcome.test_rows["split"].to_pylist().count("test")
+            say(f"Test, {counted(unseen, 'image')}: {figures_line(figures)}")
         card = model_card(outcome.model.spec, recipe, examples, outcome.history, figures)
         documents = {CARD_FILE: card.encode(), CURVES_FILE: curves(outcome.history)}
         return replace(outcome.model, held={**outcome.model.held, **documents}), outcome
