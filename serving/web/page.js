@@ -53,8 +53,9 @@ async function start() {
     return report(error.message);
   }
   report();
-  $("sign-in").hidden = true;
   $("workspace").hidden = false;
+  if (!$("sign-in").hidden) $("choose").focus();
+  $("sign-in").hidden = true;
   describeModel();
   offerFilters();
   if (file) analyze();

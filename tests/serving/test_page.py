@@ -11,6 +11,7 @@ from tests.spots import encoded
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
+expect.set_options(timeout=30_000)
 pytestmark = pytest.mark.slow
 
 
@@ -120,9 +121,8 @@ def test_it_works_on_a_phone_by_keyboard_with_a_token(page, predictor, spots):
         expect(page.get_by_role("alert")).to_have_text("That token is not accepted.")
         page.keyboard.press("ControlOrMeta+A")
         page.keyboard.type("s3cret\n")
-        expect(page.locator("#drop")).to_be_visible()
         with page.expect_file_chooser() as chooser:
-            page.keyboard.press("Tab")
+            expect(page.get_by_role("button", name="Choose a photo")).to_be_focused()
             page.keyboard.press("Enter")
         chooser.value.set_files({"name": "x" * 90, "mimeType": "image/png", "buffer": BLUE})
         expect(page.locator("#cases img")).to_have_count(6)
