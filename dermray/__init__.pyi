@@ -13,7 +13,7 @@ from .pipelines.audit_findings import Audit as Audit
 from .pipelines.evaluate import evaluate as evaluate
 from .pipelines.evaluation.record import Evaluation as Evaluation
 from .pipelines.export import export as export
-from .pipelines.score import ScoreSummary as ScoreSummary
+from .pipelines.run_summary import ScoreSummary as ScoreSummary
 from .pipelines.score import score as score
 from .retrieval.index import Index as Index
 from .retrieval.index import open_index as open_index

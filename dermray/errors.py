@@ -24,6 +24,10 @@ class StorageError(UserError):
     """A disk or object store failed to answer. Trying again later may help."""
 
 
+class OutageError(StorageError):
+    """The object store itself is out of reach, so no other file would fare better."""
+
+
 def suggestion(typed: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists them."""
     names = list(known)

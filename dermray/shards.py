@@ -9,7 +9,7 @@ import pyarrow as pa
 from dermray.data.patient import Patient
 from dermray.data.sources import ImageFile, image_files
 from dermray.data.thumbnails import as_jpeg, perceptual_hash, shrink
-from dermray.errors import ImageError, StorageError
+from dermray.errors import ImageError, OutageError, StorageError
 from dermray.model.folder import sha256
 from dermray.model.heatmaps import Explainer
 from dermray.model.membership import UNSEEN, Membership
@@ -51,6 +51,8 @@ class ShardScorer:
             row["sha256"] = sha256(data)
             with self._scoring:
                 row |= self._answer(data, Patient(row["age"], row["sex"], row["site"]))
+        except OutageError:
+            raise
         except (ImageError, StorageError) as error:
             row |= {
                 "status": "error",

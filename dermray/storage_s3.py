@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
-from dermray.errors import StorageError
+from dermray.errors import OutageError, StorageError
 
 if TYPE_CHECKING:
     import pyarrow.fs
@@ -28,6 +28,7 @@ _CAUSES = {
     "SignatureDoesNotMatch": f"the secret key is wrong. {_CHECK_KEYS}",
     "ExpiredToken": "the credentials have expired. Sign in again",
 }
+_ABOUT_THE_STORE = {*_CAUSES, "503", "SlowDown", "ServiceUnavailable"} - {"AccessDenied"}
 _client_lock = threading.Lock()
 
 
@@ -209,11 +210,11 @@ def _get(url: str, **options: str) -> tuple[bytes, dict[str, Any]]:
 @contextmanager
 def _faults(action: str, url: str) -> Iterator[None]:
     from boto3.exceptions import Boto3Error
-    from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+    from botocore import exceptions
 
     try:
         yield
-    except ClientError as error:
+    except exceptions.ClientError as error:
         reply = error.response.get("Error", {})
         code = reply.get("Code", "")
         if code in ("NoSuchKey", "404") and action != "reach":
@@ -225,12 +226,15 @@ def _faults(action: str, url: str) -> Iterator[None]:
         # The reply to a HEAD request has a status and no code.
         code = {"403": "AccessDenied", "404": "NoSuchBucket"}.get(code, code)
         cause = _CAUSES.get(code) or f"S3 answered {code} ({reply.get('Message')})"
-        kind = DeniedError if code == "AccessDenied" else StorageError
+        kind: type[StorageError] = DeniedError if code == "AccessDenied" else StorageError
+        if code in _ABOUT_THE_STORE:
+            kind = OutageError
         raise kind(f"Cannot {action} {url}: {cause}.") from error
-    except NoCredentialsError as error:
-        raise StorageError(f"Cannot {action} {url}: no credentials. {_CHECK_KEYS}.") from error
-    except (BotoCoreError, Boto3Error) as error:
-        raise StorageError(f"Cannot {action} {url}: {' '.join(str(error).split())}") from error
+    except exceptions.NoCredentialsError as error:
+        raise OutageError(f"Cannot {action} {url}: no credentials. {_CHECK_KEYS}.") from error
+    except (exceptions.BotoCoreError, Boto3Error) as error:
+        kind = OutageError if isinstance(error, exceptions.ConnectionError) else StorageError
+        raise kind(f"Cannot {action} {url}: {' '.join(str(error).split())}") from error
 
 
 def _address(url: str) -> dict[str, str]:

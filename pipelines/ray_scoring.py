@@ -70,12 +70,13 @@ def score_on_ray(
     actors = min(pool.actors, len(shards))
     each = f"{counted(pool.cpus, 'CPU')}{' and a GPU' if pool.gpus else ''}"
     say(f"Running {backend}, on {counted(actors, 'Ray worker')} with {each}.")
-    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)  # its errors are raised here as well
     dataset = ray.data.from_blocks(list(shards))
     dataset.context.enable_progress_bars = False
     dataset.context.print_on_execution_start = False
     # Rows are committed as they come, so Ray must not hold small outputs back to join them.
     dataset.context.target_min_block_size = 0
+    dataset.context.raise_original_map_exception = True
     model_ref = ray.put(backend.portable(model))  # each node fetches it once
     # Ray has no named argument yet for limiting retries.
     warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
@@ -94,6 +95,8 @@ def score_on_ray(
     )
     try:
         yield from scored.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause if isinstance(error.cause, UserError) else error from None
     except ray.exceptions.RayActorError as error:
         raise UserError(
             f"A worker kept dying. Finished rows are saved; run the command again. {error}"

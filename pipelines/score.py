@@ -2,10 +2,8 @@
 
 import os
 import time
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Literal, get_args
 
 import pyarrow as pa
@@ -23,9 +21,11 @@ from dermray.model.runtimes import Backend, Precision, RuntimeName, choose_backe
 from dermray.model.spec import ModelSpec
 from dermray.model.views import FULL_VIEWS
 from dermray.pipelines.changes import find_changes, with_metadata
-from dermray.results import Results, ResultsManifest, ResultsWriter, write_results
+from dermray.pipelines.run_summary import SUMMARY_FILE, ScoreSummary, Stopwatch, describe, versions
+from dermray.results import ResultsManifest, ResultsWriter, write_results
 from dermray.shards import ShardScorer
 from dermray.storage import Location
+from dermray.storage_outputs import check_output, write_output
 from dermray.store import read_manifest
 
 Engine = Literal["auto", "ray", "local"]
@@ -35,21 +35,11 @@ _SHARD_SECONDS = 10
 _COMMIT_SECONDS = 10
 _WORTH_RAY_SECONDS = 60
 # Rough rates of one core, which only size shards and choose the engine.
-_GFLOPS_A_SECOND = 150
+_GFLOPS_A_SECOND = 120
 _BYTES_A_SECOND = 30e6
-_SECONDS_AN_IMAGE = 0.005
+_SECONDS_AN_IMAGE = 0.004
+_SECONDS_A_VIEW = 0.001
 _CORES_A_GPU = 50
-
-
-@dataclass(frozen=True)
-class ScoreSummary:
-    """What a run did, and what RESULTS now holds for the images in the source."""
-
-    images: int
-    scored: int
-    errors: int
-    vanished: int  # stored rows whose image is gone; pruned if that was asked for
-    seconds: float
 
 
 def score(
@@ -65,20 +55,27 @@ def score(
     engine: Engine = "auto",
     runtime: RuntimeName = "auto",
     precision: Precision = "auto",
+    prometheus: Pathlike | None = None,
 ) -> ScoreSummary:
-    """Score the images of `source` that `out` lacks, or holds in an outdated form."""
-    started = time.monotonic()
+    """Score the images of `source` that `out` lacks, or holds in an outdated form.
+
+    The summary is also left in `out` as JSON, and written to the file `prometheus` as gauges.
+    """
+    watch = Stopwatch("listing")
     if engine not in get_args(Engine):
         raise UserError(f"There is no engine {engine!r}. {suggestion(engine, get_args(Engine))}")
     views, folder, opened = parse_views(views), Location.of(out), open_model(model)
     if heatmaps:
         require_head(opened.spec)
+    if prometheus:
+        check_output(prometheus)
     with ExitStack() as stack:
         images = stack.enter_context(open_sources([source], columns=columns or {}))
         if not len(images):
             raise UserError(f"{source} holds no images. Nothing was changed.")
         images = with_metadata(images, Tables(metadata=metadata, columns=columns or {}))
 
+        watch.turn_to("starting")
         device = None
         if engine != "local" and has_cluster():
             stack.enter_context(ray_session())
@@ -95,6 +92,7 @@ def score(
             precision=(earlier or backend).precision,
             heatmaps=heatmaps,
         )
+        watch.turn_to("comparing")
         writer = stack.enter_context(write_results(folder, settings))
         changes = find_changes(images, writer.results)
         writer.expect_changes(changes.replaced)
@@ -102,13 +100,26 @@ def score(
             writer.expect_changes(changes.vanished)
             writer.remove(changes.vanished.to_pylist())
         if todo := len(changes.to_score):
+            watch.turn_to("starting")
             batches = _scored(changes.to_score, opened, backend, settings, engine, stack)
-            _commit_as_they_come(batches, writer, todo)
-        errors = _describe(writer.results, images["path"])
+            watch.turn_to("scoring")
+            _commit_as_they_come(batches, writer, todo, watch)
+        watch.turn_to("summing up")
+        summary = ScoreSummary(
+            images=len(images),
+            scored=todo,
+            errors=describe(writer.results, images["path"]),
+            vanished=len(changes.vanished),
+            stage_seconds=watch.read(),
+            finished=time.time(),
+            model=opened.spec.fingerprint,
+            backend=str(backend),
+            versions=versions(),
+        )
+        (folder / SUMMARY_FILE).write_bytes(summary.model_dump_json(indent=1).encode())
 
-    summary = ScoreSummary(
-        len(images), todo, errors, len(changes.vanished), time.monotonic() - started
-    )
+    if prometheus:
+        write_output(prometheus, summary.for_prometheus())
     if summary.vanished:
         fate = "were pruned" if prune else "are kept; --prune removes them"
         say(f"The rows of {counted(summary.vanished, 'image')} no longer in the source {fate}.")
@@ -150,7 +161,7 @@ def _core_seconds(images: pa.Table, spec: ModelSpec, views: Views, backend: Back
     if backend.device != "cpu":
         network /= _CORES_A_GPU
     decoding = pc.sum(images["size"], min_count=0).as_py() / _BYTES_A_SECOND
-    return len(images) * (network + _SECONDS_AN_IMAGE) + decoding
+    return len(images) * (network + views * _SECONDS_A_VIEW + _SECONDS_AN_IMAGE) + decoding
 
 
 def _shards(images: pa.Table, core_seconds: float, cores: int) -> list[pa.Table]:
@@ -159,14 +170,17 @@ def _shards(images: pa.Table, core_seconds: float, cores: int) -> list[pa.Table]
     return [images.slice(start, rows) for start in range(0, len(images), rows)]
 
 
-def _commit_as_they_come(batches: Iterator[pa.Table], writer: ResultsWriter, total: int) -> None:
+def _commit_as_they_come(
+    batches: Iterator[pa.Table], writer: ResultsWriter, total: int, watch: Stopwatch
+) -> None:
     waiting: list[pa.Table] = []
     last_commit = time.monotonic()
 
     def commit() -> None:
         rows = pa.concat_tables(waiting)
         waiting.clear()
-        writer.add(rows)
+        with watch.aside("writing"):
+            writer.add(rows)
 
     with progress("Scoring", total) as advance:
         try:
@@ -179,20 +193,3 @@ def _commit_as_they_come(batches: Iterator[pa.Table], writer: ResultsWriter, tot
         finally:
             if waiting:
                 commit()
-
-
-def _describe(results: Results, paths: pa.ChunkedArray) -> int:
-    """Say what was found in these images, and return how many could not be read."""
-    rows = results.read(["path", "label", "unfamiliar", "views", "error"])
-    rows = rows.filter(pc.is_in(rows["path"], paths))
-    tally = pc.value_counts(rows["label"].drop_null()).to_pylist()
-    if labels := Counter({entry["values"]: entry["counts"] for entry in tally}).most_common(10):
-        say("Labels: " + ", ".join(f"{label} {count:,}" for label, count in labels))
-        say(f"Views spent: {pc.mean(rows['views']).as_py():.1f} an image")
-    if unfamiliar := pc.sum(rows["unfamiliar"]).as_py():
-        say(f"Unlike the training data: {counted(unfamiliar, 'image')}")
-    if failed := rows.filter(rows["error"].is_valid()):
-        say(f"Could not read {counted(len(failed), 'file')}; the `error` column has each reason:")
-        for row in failed.slice(0, 5).to_pylist():
-            say(f"  {row['path']}: {row['error']}")
-    return len(failed)

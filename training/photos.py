@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,8 @@ import numpy as np
 from PIL import Image
 
 from dermray.console import progress
-from dermray.data.decoding import decode
+from dermray.data.decoders import Decoders
+from dermray.data.decoding import Photo, decode
 from dermray.data.sources import ImageFile
 from dermray.errors import ImageError
 from dermray.model.color_constancy import NO_GAINS, Gains, shades_of_gray
@@ -42,10 +44,11 @@ class PhotoCache:
 
     def survey(self, files: list[ImageFile]) -> list[PhotoFacts | ImageError]:
         """Add every file, and return its facts or why it cannot be used."""
+        decoders = Decoders(usable_cores())
 
         def attempt(file: ImageFile) -> PhotoFacts | ImageError:
             try:
-                return self._add(file)
+                return self._add(file, decoders.decode)
             except ImageError as error:
                 return error
 
@@ -61,13 +64,13 @@ class PhotoCache:
 
     def get(self, file: ImageFile, facts: PhotoFacts) -> Image.Image:
         if not self._path(facts.sha256).exists():
-            facts = self._add(file)
+            facts = self._add(file, decode)  # the survey has shown it to be harmless
         return Image.fromarray(np.load(self._path(facts.sha256)))
 
     def clear(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _add(self, file: ImageFile) -> PhotoFacts:
+    def _add(self, file: ImageFile, decode: Callable[[bytes, int], Photo]) -> PhotoFacts:
         data = file.read()
         photo = decode(data, decoding_side(self.image_size))
         picture, gains = photo.image, NO_GAINS

@@ -30,6 +30,9 @@ def score(
     ] = "auto",
     runtime: options.Runtime = "auto",
     precision: options.Precision = "auto",
+    prometheus: Annotated[
+        str | None, typer.Option(metavar="FILE.prom", help="Write the run's summary as gauges.")
+    ] = None,
 ) -> None:
     """Classify and embed every image of an archive. A second run does only what changed."""
     summary = dermray.score(
@@ -44,6 +47,7 @@ def score(
         engine=engine,
         runtime=runtime,
         precision=precision,
+        prometheus=prometheus,
     )
     if summary.errors > max_errors * summary.images:
         say(f"{summary.errors:,} of {summary.images:,} images failed: over --max-errors.")

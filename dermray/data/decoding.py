@@ -3,12 +3,11 @@
 import io
 import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 
-import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from dermray.data.limits import MAX_PIXELS, check_bytes, check_pixels
@@ -62,10 +61,13 @@ class _PixelBudget:
                 self._freed.notify()
 
 
-_budget = _PixelBudget(MAX_PIXELS)
+pixel_budget = _PixelBudget(MAX_PIXELS)
+Holding = Callable[[int], AbstractContextManager[None]]
 
 
-def decode(data: bytes, short_side: int | None = None) -> Photo:
+def decode(
+    data: bytes, short_side: int | None = None, holding: Holding = pixel_budget.holding
+) -> Photo:
     """Decode an image file, whatever its name. Raises ImageError with the cause.
 
     With `short_side`, the picture may be shrunk by a whole factor, to no less than that.
@@ -75,14 +77,14 @@ def decode(data: bytes, short_side: int | None = None) -> Photo:
         raise ImageError("the file is empty")
     with _image_faults():
         if data[128:132] == b"DICM":
-            return _decode_dicom(data, short_side)
-        return _load(_open(data), data, short_side)
+            return _decode_dicom(data, short_side, holding)
+        return _load(_open(data), data, short_side, holding)
 
 
 def from_image(image: Image.Image, short_side: int | None = None) -> Photo:
     """Like `decode`, for a picture in memory, which is left as it is."""
     check_pixels(*image.size)
-    with _image_faults(), _budget.holding(image.width * image.height):
+    with _image_faults(), pixel_budget.holding(image.width * image.height):
         image.load()
         photo = _develop(image, image.size, short_side)
     return _bare(photo.image.copy() if photo.image is image else photo.image, photo.size)
@@ -96,13 +98,13 @@ def _open(data: bytes) -> Image.Image:
     return Image.open(io.BytesIO(data), formats=_FORMATS)
 
 
-def _load(image: Image.Image, data: bytes, short_side: int | None) -> Photo:
+def _load(image: Image.Image, data: bytes, short_side: int | None, holding: Holding) -> Photo:
     size = image.size
     check_pixels(*size)
     is_drafted = bool(short_side and image.draft(None, (short_side, short_side)))
     # A progressive JPEG holds all its coefficients in memory, however small the draft.
     width, height = size if image.info.get("progressive") else image.size
-    with _budget.holding(width * height):
+    with holding(width * height):
         image.load()
         if image.format == "JPEG" and _ends_early(image, data, short_side):
             raise ImageError("the image is damaged or truncated (its last rows are missing)")
@@ -124,7 +126,7 @@ def _ends_early(jpeg: Image.Image, data: bytes, short_side: int | None) -> bool:
     return padded.tobytes() != jpeg.tobytes()
 
 
-def _decode_dicom(data: bytes, short_side: int | None) -> Photo:
+def _decode_dicom(data: bytes, short_side: int | None, holding: Holding) -> Photo:
     from dermray.data.dicom import Dicom
 
     dicom = Dicom(data)
@@ -133,8 +135,8 @@ def _decode_dicom(data: bytes, short_side: int | None) -> Photo:
         image = _open(jpeg)
         image.info = {"progressive": image.info.get("progressive"), "icc_profile": dicom.profile}
         image.getexif().clear()
-        return _load(image, jpeg, short_side)
-    with _budget.holding(dicom.size[0] * dicom.size[1]):
+        return _load(image, jpeg, short_side, holding)
+    with holding(dicom.size[0] * dicom.size[1]):
         photo = _develop(dicom.picture(), dicom.size, short_side)
     return _bare(photo.image, photo.size)
 
@@ -174,6 +176,8 @@ def _orientation(image: Image.Image) -> int:
 def _opaque_8_bit(image: Image.Image) -> Image.Image:
     """RGB, L or CMYK, with whatever was transparent shown on white."""
     if image.mode.startswith(("I", "F")):
+        import numpy as np  # seldom needed, and most of a decoder process's start-up
+
         values = np.array(image, np.float32)
         if image.mode == "F":
             np.nan_to_num(values, copy=False)
@@ -195,6 +199,7 @@ def _opaque_8_bit(image: Image.Image) -> Image.Image:
 @lru_cache(maxsize=16)
 def _to_srgb(profile: bytes, mode: str) -> "Image.ImagePointHandler | None":
     """The transform from an embedded profile, or None if it is sRGB already, or unusable."""
+    import numpy as np
     from PIL import ImageCms
 
     try:

@@ -12,7 +12,8 @@ import numpy as np
 from PIL import Image
 
 from dermray.console import say
-from dermray.data.decoding import Photo, decode, from_image
+from dermray.data.decoders import Decoders
+from dermray.data.decoding import Photo, from_image
 from dermray.data.patient import Patient
 from dermray.errors import ImageError, UserError
 from dermray.model.color_constancy import NO_GAINS, Gains, shades_of_gray
@@ -89,9 +90,9 @@ class Predictor:
         heads = [unpack_head(model.read(m.head_file)) for m in members if m.head_sha256]
         self.heads = [head for head, _ in heads]
         self._novelties = [novelty for _, novelty in heads]
-        self._runtimes = [
-            backend.start(model, m.backbone, threads or usable_cores()) for m in members
-        ]
+        threads = threads or usable_cores()
+        self._runtimes = [backend.start(model, member.backbone, threads) for member in members]
+        self._decoders = Decoders(threads)
         self._fingerprint = self.spec.fingerprint
         self._short_side = max(decoding_side(member.backbone.image_size) for member in members)
         self._in_progress: set[object] = set()
@@ -142,9 +143,9 @@ class Predictor:
         if isinstance(image, Image.Image):
             return from_image(image, self._short_side)
         if isinstance(image, bytes):
-            return decode(image, self._short_side)
+            return self._decoders.decode(image, self._short_side)
         try:
-            return decode(Location.of(image).read_bytes(), self._short_side)
+            return self._decoders.decode(Location.of(image).read_bytes(), self._short_side)
         except FileNotFoundError:
             raise UserError(f"{image} does not exist.") from None
         except ImageError as error:
@@ -159,7 +160,7 @@ class Predictor:
         planned = self.spec.views[: FULL_VIEWS if views == "auto" else views]
         looks: list[Look] = []
         total = np.zeros(len(self.spec.classes) + len(self.spec.tags))
-        with closing(self._look(photo, planned, adaptive)) as upcoming:
+        with closing(self._look(photo, planned, adaptive, keep_looks)) as upcoming:
             for look in upcoming:
                 looks.append(look)
                 total += self._outputs(look, patient, photo)
@@ -168,7 +169,7 @@ class Predictor:
         return self._prediction(total / len(looks), looks, keep_looks)
 
     def _look(
-        self, photo: Photo, views: Sequence[View], adaptive: bool
+        self, photo: Photo, views: Sequence[View], adaptive: bool, spatial: bool
     ) -> Generator[Look, None, None]:
         """Each view's features in order, working ahead as far as cores would otherwise be idle."""
         backbones = [member.backbone for member in self.spec.members]
@@ -180,7 +181,7 @@ class Predictor:
         def submit(view: View) -> list[Future[Features]]:
             return [
                 runtime.submit(
-                    np.asarray(render(pictures[b.color_constancy][0], view, b.image_size))
+                    np.asarray(render(pictures[b.color_constancy][0], view, b.image_size)), spatial
                 )
                 for b, runtime in zip(backbones, self._runtimes, strict=True)
             ]

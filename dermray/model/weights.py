@@ -12,6 +12,7 @@ from dermray.model.folder import Model, sha256
 from dermray.model.spec import BackboneSpec, Member, ModelSpec
 from dermray.model.views import standard_views
 
+_WHOLE = "whole-"
 _STEP = ".step"  # suffix of the tensor that scales a matrix's int8 differences, row by row
 
 
@@ -53,7 +54,14 @@ def unpack(spec: BackboneSpec, data: bytes) -> Backbone:
 
 
 def load_backbone(model: Model, spec: BackboneSpec) -> Backbone:
+    if whole := model.held.get(_WHOLE + spec.weights_file):
+        return unpack(spec.model_copy(update={"base_sha256": None}), whole)
     return unpack(spec, model.read(spec.weights_file))
+
+
+def whole_weights(model: Model, spec: BackboneSpec) -> dict[str, bytes]:
+    """A file for a compact model to hold in memory, with which it needs nothing from the hub."""
+    return {_WHOLE + spec.weights_file: pack(load_backbone(model, spec), spec)[1]}
 
 
 def embedding_model(name: str) -> Model:

@@ -256,8 +256,8 @@ def test_threads_wait_while_too_many_pixels_are_being_decoded(monkeypatch):
         at_work.remove(threading.get_ident())
         return develop(*arguments)
 
-    monkeypatch.setattr(decoding, "_budget", decoding._PixelBudget(2 * 96 * 64))
+    budget = decoding._PixelBudget(2 * 96 * 64)
     monkeypatch.setattr(decoding, "_develop", slowly)
     with ThreadPoolExecutor(6) as pool:
-        list(pool.map(decode, [saved(PICTURE)] * 6))
+        list(pool.map(lambda data: decode(data, None, budget.holding), [saved(PICTURE)] * 6))
     assert max(crowds) == 2

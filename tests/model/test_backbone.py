@@ -1,5 +1,7 @@
 """One contract, over every family of network."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +13,7 @@ from dermray.model.folder import Model
 from dermray.model.runtimes import Backend
 from dermray.model.spec import Member, ModelSpec
 from dermray.model.views import standard_views
-from dermray.model.weights import pack, unpack
+from dermray.model.weights import load_backbone, pack, unpack
 
 
 @pytest.mark.slow
@@ -36,7 +38,7 @@ def test_both_runtimes_give_the_same_features(name, side, positions, width):
     )
     view = np.asarray(draw_lesion("melanoma", 0, size=(side, side)))
     plain, compiled = (
-        Backend(runtime, "cpu", "fp32").start(model, spec, 1).submit(view).result()
+        Backend(runtime, "cpu", "fp32").start(model, spec, 1).submit(view, spatial=True).result()
         for runtime in ("torch", "openvino")
     )
     assert (len(plain.spatial), plain.embedding.shape) == (positions, (width,))
@@ -69,5 +71,13 @@ def test_compact_weights_hold_only_the_change_and_check_their_base():
     restored = unpack(spec, weights).state_dict()
     for name, tensor in backbone.state_dict().items():
         assert (restored[name] - tensor).abs().max() <= 0.01 / 127
+
+    model = Model(
+        ModelSpec(members=[Member(backbone=spec)], views=[]), None, {spec.weights_file: weights}
+    )
+    sent = Backend("torch", "cpu", "fp32").portable(model)
+    with patch("dermray.model.weights.hub_weights", side_effect=AssertionError("no hub here")):
+        far_away = load_backbone(sent, spec).state_dict()
+    assert all(torch.equal(far_away[name], tensor) for name, tensor in restored.items())
     with pytest.raises(dermray.UserError, match="not those that this model was trained from"):
         unpack(spec.model_copy(update={"base_sha256": "0" * 64}), weights)

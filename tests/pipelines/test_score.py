@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import signal
@@ -7,12 +8,15 @@ import time
 
 import pandas as pd
 import psutil
+import pyarrow
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 import dermray
 from dermray import results as results_module
+from dermray.data import decoders
 from dermray.data.sources import ImageFile
-from dermray.errors import StorageError
+from dermray.errors import OutageError, StorageError
 from dermray.results import open_results
 from tests.conftest import run_dermray
 
@@ -59,6 +63,63 @@ def test_an_unreadable_file_costs_only_its_own_row(archive, score, tmp_path):
     rows = stored(tmp_path / "out")
     assert rows["status"].tolist() == ["error"] + ["ok"] * 6
     assert rows.loc["broken.jpg", ["label", "embedding", "prob_nevus"]].isna().all()
+
+
+POISON = """
+import ctypes, os, time
+from PIL import Image
+honest = Image.open
+def poisoned(file, *arguments, **options):
+    if file.getvalue() == b"crash":
+        ctypes.string_at(0)
+    if file.getvalue() == b"hang":
+        time.sleep(600)
+    if file.getvalue() == b"greedy":
+        os.kill(os.getpid(), 9)
+    return honest(file, *arguments, **options)
+Image.open = poisoned
+"""
+
+
+@pytest.mark.slow
+def test_a_file_that_crashes_or_hangs_the_decoder_becomes_an_error_row(
+    archive, score, tmp_path, monkeypatch
+):
+    (tmp_path / "sitecustomize.py").write_text(POISON)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(decoders, "PATIENCE_SECONDS", 2)
+    for fate in ("crash", "hang", "greedy"):
+        (archive / f"{fate}.jpg").write_text(fate)
+    score()
+    assert stored(tmp_path / "out")["error"].dropna().to_dict() == {
+        "crash.jpg": "the file crashes the decoder",
+        "greedy.jpg": "the decoder was killed, most likely for want of memory",
+        "hang.jpg": "the file hangs the decoder",
+    }
+    assert score().scored == 1  # memory may be free the next time
+
+
+def test_a_run_leaves_its_summary_as_json_and_as_gauges(archive, score, tmp_path):
+    (archive / "empty.jpg").touch()
+    for scored in (7, 0):
+        score(prometheus=tmp_path / "run.prom")
+        summary = json.loads((tmp_path / "out/_summary.json").read_text())
+        assert (summary["images"], summary["scored"], summary["errors"]) == (7, scored, 1)
+        assert ("writing" in summary["stage_seconds"]) == bool(scored)
+        assert summary["versions"]["pyarrow"] == pyarrow.__version__
+        families = text_string_to_metric_families((tmp_path / "run.prom").read_text())
+        gauges = {family.name: family.samples[0].value for family in families}
+        assert gauges["dermray_score_scored_images"] == scored
+
+
+def test_an_outage_stops_the_run_and_blames_no_image(score, tmp_path, monkeypatch):
+    def fail(_):
+        raise OutageError("Cannot reach the store.")
+
+    monkeypatch.setattr(ImageFile, "read", fail)
+    with pytest.raises(dermray.UserError, match="Cannot reach the store"):
+        score()
+    assert len(open_results(tmp_path / "out")) == 0
 
 
 def test_a_second_run_scores_only_what_changed(archive, score, tmp_path):

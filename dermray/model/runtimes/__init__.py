@@ -24,10 +24,13 @@ class Features(NamedTuple):
     embedding: np.ndarray  # (width,)
 
 
+NO_SPATIAL = np.empty((0, 0), np.float32)  # they are a megabyte a view, so come only on request
+
+
 class Runtime(Protocol):
     capacity: int  # how many views it works on at once
 
-    def submit(self, view: np.ndarray) -> Future[Features]:
+    def submit(self, view: np.ndarray, spatial: bool = False) -> Future[Features]:
         """Queue one uint8 view of shape (side, side, 3). Any thread may call this."""
 
 
@@ -56,13 +59,17 @@ class Backend:
         """The model in memory, with what this backend needs on a machine that has none of it."""
         names = model.spec.files()
         held: dict[str, bytes] = {}
-        if self.runtime == "openvino":
-            from dermray.model.runtimes.openvino import graph_files
+        for backbone in (member.backbone for member in model.spec.members):
+            if self.runtime == "openvino":
+                from dermray.model.runtimes.openvino import graph_files
 
-            for member in model.spec.members:
-                if member.backbone.pooled:  # the others' heat maps go through torch
-                    names.discard(member.backbone.weights_file)
-                held |= graph_files(model, member.backbone)
+                held |= graph_files(model, backbone, self.precision)
+            if self.runtime == "openvino" and backbone.pooled:  # others' heat maps need torch
+                names.discard(backbone.weights_file)
+            elif backbone.base_sha256:  # a worker may not reach the hub
+                from dermray.model.weights import whole_weights
+
+                held |= whole_weights(model, backbone)
         return Model(model.spec, held=held | {name: model.read(name) for name in names})
 
 

@@ -11,34 +11,35 @@ import openvino as ov
 
 from dermray.console import say
 from dermray.model.folder import Model
-from dermray.model.runtimes import Features
+from dermray.model.runtimes import NO_SPATIAL, Features
 from dermray.model.spec import BackboneSpec, fingerprint
 from dermray.storage import Location, cache_folder
 
 _GRAPH_REVISION = 1  # raise it when `convert` changes, so that cached graphs are made again
-_ELEMENT_TYPES = {"fp32": "f32", "bf16": "bf16"}
 
 
 def precisions() -> list[str]:
-    """What this processor computes natively, fastest first."""
+    """What this processor computes natively, the default first."""
     native = ov.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-    return ["bf16", "fp32"] if "BF16" in native else ["fp32"]
+    return ["bf16", "fp32", "int8"] if "BF16" in native else ["fp32", "int8"]
 
 
 class OpenVinoRuntime:
     def __init__(self, model: Model, backbone: BackboneSpec, precision: str, threads: int) -> None:
         core = ov.Core()
-        structure, weights = _graph_paths(backbone)
+        structure, weights = _graph_paths(backbone, precision)
         if structure.name in model.held:
             graph = core.read_model(model.held[structure.name], model.held[weights.name])
         else:
-            graph = core.read_model(convert(model, backbone))
+            graph = core.read_model(convert(model, backbone, precision))
+        # A worker may lack the bf16 of the driver that chose it, and emulating it is slow.
+        in_bf16 = precision != "fp32" and "bf16" in precisions()
         self._compiled = core.compile_model(
             graph,
             "CPU",
             {
                 "PERFORMANCE_HINT": "THROUGHPUT",
-                "INFERENCE_PRECISION_HINT": _ELEMENT_TYPES[precision],
+                "INFERENCE_PRECISION_HINT": "bf16" if in_bf16 else "f32",
                 "INFERENCE_NUM_THREADS": threads,
                 "NUM_STREAMS": threads,
                 # Several workers on one machine would all pin themselves to the same cores.
@@ -52,30 +53,46 @@ class OpenVinoRuntime:
         # Two threads that make a process's first inference together can deadlock in the bindings.
         self.submit(np.zeros((backbone.image_size, backbone.image_size, 3), np.uint8)).result()
 
-    def submit(self, view: np.ndarray) -> Future[Features]:
-        return self._pool.submit(self._infer, view)
+    def submit(self, view: np.ndarray, spatial: bool = False) -> Future[Features]:
+        return self._pool.submit(self._infer, view, spatial)
 
-    def _infer(self, view: np.ndarray) -> Features:
+    def _infer(self, view: np.ndarray, spatial: bool) -> Features:
         if not hasattr(self._thread, "request"):
             self._thread.request = self._compiled.create_infer_request()
-        outputs = self._thread.request.infer([view[None]])
-        return Features(outputs[0][0], outputs[1][0])
+        outputs = self._thread.request.infer([view[None]], share_outputs=True)
+        return Features(outputs[0][0].copy() if spatial else NO_SPATIAL, outputs[1][0].copy())
 
 
-def graph_files(model: Model, backbone: BackboneSpec) -> dict[str, bytes]:
-    convert(model, backbone)
-    return {path.name: path.read_bytes() for path in _graph_paths(backbone)}
+def graph_files(model: Model, backbone: BackboneSpec, precision: str) -> dict[str, bytes]:
+    convert(model, backbone, precision)
+    return {path.name: path.read_bytes() for path in _graph_paths(backbone, precision)}
 
 
-def convert(model: Model, backbone: BackboneSpec) -> Path:
+def convert(model: Model, backbone: BackboneSpec, precision: str = "fp32") -> Path:
     """The cached graph of a backbone, normalisation included.
 
     Raises NotImplementedError for a network that OpenVINO cannot express.
     """
-    structure, weights = _graph_paths(backbone)
+    structure, weights = _graph_paths(backbone, precision)
     if structure.name in model.held or (structure.exists() and weights.exists()):
         return structure
-    say(f"Preparing {backbone.name} for this processor. This is done once.")
+    if precision == "int8":
+        from dermray.model.runtimes.quantization import quantize
+
+        exact = ov.Core().read_model(convert(model, backbone))
+        say(f"Quantising {backbone.name}. This is done once.")
+        graph = quantize(exact, backbone.image_size)
+    else:
+        say(f"Preparing {backbone.name} for this processor. This is done once.")
+        graph = _traced(model, backbone)
+    with tempfile.TemporaryDirectory() as scratch:
+        ov.save_model(graph, Path(scratch, structure.name), compress_to_fp16=False)
+        for path in (weights, structure):
+            Location.of(path).upload(Path(scratch, path.name))
+    return structure
+
+
+def _traced(model: Model, backbone: BackboneSpec) -> ov.Model:
     import torch
 
     from dermray.model.weights import load_backbone
@@ -85,18 +102,14 @@ def convert(model: Model, backbone: BackboneSpec) -> Path:
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             traced = torch.jit.trace(network, example, check_trace=False)
-            graph = ov.convert_model(
+            return ov.convert_model(
                 traced, example_input=example, input=[(example.shape, ov.Type.u8)]
             )
     except Exception as error:  # the converter has no common class for its failures
         raise NotImplementedError(str(error).strip().partition("\n")[0]) from error
-    with tempfile.TemporaryDirectory() as scratch:
-        ov.save_model(graph, Path(scratch, structure.name), compress_to_fp16=False)
-        for path in (weights, structure):
-            Location.of(path).upload(Path(scratch, path.name))
-    return structure
 
 
-def _graph_paths(backbone: BackboneSpec) -> tuple[Path, Path]:
-    stem = cache_folder().path / "openvino" / fingerprint(backbone, ov.__version__, _GRAPH_REVISION)
+def _graph_paths(backbone: BackboneSpec, precision: str) -> tuple[Path, Path]:
+    name = fingerprint(backbone, precision == "int8", ov.__version__, _GRAPH_REVISION)
+    stem = cache_folder().path / "openvino" / name
     return stem.with_suffix(".xml"), stem.with_suffix(".bin")

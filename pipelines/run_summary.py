@@ -1,0 +1,112 @@
+"""What a scoring run did: for the person watching, for a scheduler, and for Prometheus."""
+
+import platform
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import distributions
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import BaseModel, computed_field
+
+from dermray import __version__
+from dermray.console import counted, say
+from dermray.results import Results
+
+SUMMARY_FILE = "_summary.json"
+_LIBRARIES = ("ray", "openvino", "torch", "timm", "pillow", "pyarrow")
+
+
+class ScoreSummary(BaseModel, frozen=True):
+    """What a run did, and what RESULTS now holds for the images in the source."""
+
+    images: int
+    scored: int
+    errors: int
+    vanished: int  # stored rows whose image is gone; pruned if that was asked for
+    stage_seconds: dict[str, float]
+    finished: float  # seconds since the epoch
+    model: str
+    backend: str
+    versions: dict[str, str]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def seconds(self) -> float:
+        return sum(self.stage_seconds.values())
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def images_a_second(self) -> float:
+        return self.scored / self.seconds
+
+    def for_prometheus(self) -> bytes:
+        """Gauges in the text format, as node_exporter and the Pushgateway take them."""
+        from prometheus_client import CollectorRegistry, Gauge, Info, generate_latest
+
+        registry = CollectorRegistry()
+
+        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
+            return Gauge(f"dermray_score_{name}", meaning, labels, registry=registry)
+
+        gauge("images", "Images in the source").set(self.images)
+        gauge("scored_images", "Images that the run scored").set(self.scored)
+        gauge("error_images", "Images in the source that have an error row").set(self.errors)
+        gauge("vanished_images", "Stored rows whose image is gone").set(self.vanished)
+        gauge("images_per_second", "Over the whole run").set(self.images_a_second)
+        gauge("finished_timestamp_seconds", "When the run ended").set(self.finished)
+        stages = gauge("stage_seconds", "Time by stage", "stage")
+        for stage, seconds in self.stage_seconds.items():
+            stages.labels(stage).set(seconds)
+        about = {"model": self.model, "backend": self.backend, **self.versions}
+        Info("dermray_score", "What the run used", registry=registry).info(about)
+        return generate_latest(registry)
+
+
+class Stopwatch:
+    """Gives each moment of a run to one stage."""
+
+    def __init__(self, stage: str) -> None:
+        self._stage, self._since = stage, time.monotonic()
+        self._seconds: dict[str, float] = {}
+
+    def turn_to(self, stage: str) -> None:
+        now = time.monotonic()
+        self._seconds[self._stage] = self._seconds.get(self._stage, 0) + now - self._since
+        self._stage, self._since = stage, now
+
+    @contextmanager
+    def aside(self, stage: str) -> Iterator[None]:
+        earlier = self._stage
+        self.turn_to(stage)
+        yield
+        self.turn_to(earlier)
+
+    def read(self) -> dict[str, float]:
+        self.turn_to(self._stage)
+        return dict(self._seconds)
+
+
+def versions() -> dict[str, str]:
+    """Read from the packages' records, as importing them would take seconds."""
+    found = {name: each.version for name in _LIBRARIES for each in distributions(name=name)}
+    return {"dermray": __version__, "python": platform.python_version(), **found}
+
+
+def describe(results: Results, paths: pa.ChunkedArray) -> int:
+    """Say what was found in these images, and return how many could not be read."""
+    rows = results.read(["path", "label", "unfamiliar", "views", "error"])
+    rows = rows.filter(pc.is_in(rows["path"], paths))
+    tally = pc.value_counts(rows["label"].drop_null()).to_pylist()
+    if labels := Counter({entry["values"]: entry["counts"] for entry in tally}).most_common(10):
+        say("Labels: " + ", ".join(f"{label} {count:,}" for label, count in labels))
+        say(f"Views spent: {pc.mean(rows['views']).as_py():.1f} an image")
+    if unfamiliar := pc.sum(rows["unfamiliar"]).as_py():
+        say(f"Unlike the training data: {counted(unfamiliar, 'image')}")
+    if failed := rows.filter(rows["error"].is_valid()):
+        say(f"Could not read {counted(len(failed), 'file')}; the `error` column has each reason:")
+        for row in failed.slice(0, 5).to_pylist():
+            say(f"  {row['path']}: {row['error']}")
+    return len(failed)
