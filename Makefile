@@ -4,7 +4,7 @@ STAGES := training pipelines retrieval serving
 # These let mypy, import-linter and editors find the stages under their import names.
 LINKS := $(STAGES:%=dermray/%)
 
-.PHONY: setup demo lint test quick bench constraints
+.PHONY: setup demo lint test test-cluster tools quick bench constraints
 
 setup: .venv/installed $(LINKS)
 
@@ -27,6 +27,14 @@ lint: setup
 
 test: lint
 	$(BIN)/pytest
+
+# Ray nodes and S3 in namespaces with no route out. FAULT_RUNS=5 tries each fault once.
+test-cluster: setup tools
+	DERMRAY_SEALED=1 unshare --map-root-user --net --pid --kill-child --mount-proc \
+		bash -c '$(BIN)/pytest tests/cluster; exit $$?'
+
+tools:
+	.ci/install-tools
 
 quick: setup
 	$(BIN)/pytest -m 'not ray and not slow'

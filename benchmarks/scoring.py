@@ -20,6 +20,7 @@ import psutil
 
 from benchmarks.models import timing_model
 
+_BURST_SECONDS = 0.02
 # The real command, with its progress printed in the peers' form.
 _OURS = """
 import contextlib, dermray.console
@@ -38,6 +39,10 @@ class Timing(NamedTuple):
     gigabytes: float  # peak of all processes together, shared pages counted once
 
 
+def score_command(source, model, out, *options):
+    return [sys.executable, "-c", _OURS, "score", source, "--model", model, "--out", out, *options]
+
+
 def time_command(command):
     started, marks, peak = time.monotonic(), [], [0]
     with tempfile.TemporaryFile("w+") as log:
@@ -49,11 +54,15 @@ def time_command(command):
         if process.wait():
             log.seek(0)
             raise SystemExit(log.read())
+    return Timing(_steady_rate(marks), time.monotonic() - started, peak[0] / 1e9)
+
+
+def _steady_rate(marks):
+    if not marks or marks[-1][0] - marks[0][0] < _BURST_SECONDS:
+        return float("nan")
     # Work that finishes together is reported together: count from the end of the first burst.
-    first = [mark for mark in marks if mark[0] - marks[0][0] < 0.02][-1]
-    span = marks[-1][0] - first[0]
-    rate = (marks[-1][1] - first[1]) / span if span else float("nan")
-    return Timing(rate, time.monotonic() - started, peak[0] / 1e9)
+    first = [mark for mark in marks if mark[0] - marks[0][0] < _BURST_SECONDS][-1]
+    return (marks[-1][1] - first[1]) / (marks[-1][0] - first[0])
 
 
 def _watch_memory(process, peak):
@@ -71,7 +80,7 @@ def processor():
     return next(line.partition(": ")[2] for line in lines if line.startswith("model name"))
 
 
-def _linked(photos, count, folder):
+def linked(photos, count, folder):
     folder.mkdir()
     for index, photo in zip(range(count), itertools.cycle(photos)):
         (folder / f"{index:06}{photo.suffix}").symlink_to(photo.resolve())
@@ -103,14 +112,15 @@ def main():
     timings = {name: [] for name in counts}
     with tempfile.TemporaryDirectory() as scratch:
         photos = sorted(options.photos.glob("*.jpg"))
-        folders = {name: _linked(photos, n, Path(scratch, name)) for name, n in counts.items()}
+        folders = {name: linked(photos, n, Path(scratch, name)) for name, n in counts.items()}
         for repeat, name in itertools.product(range(options.repeats), counts):
             out = Path(scratch, f"{name}-{repeat}")
-            command = ["-m", "benchmarks.peers", name, model, folders[name], peer_views, out]
+            command = [sys.executable, "-m", "benchmarks.peers", name, model, folders[name]]
+            command += [peer_views, out]
             if name == "dermray":
-                command = ["-c", _OURS, "score", folders[name], "--model", model, "--out", out]
-                command += ["--views", options.views, "--engine", options.engine]
-            timings[name].append(timing := time_command([sys.executable, *command]))
+                command = score_command(folders[name], model, out, "--views", options.views)
+                command += ["--engine", options.engine]
+            timings[name].append(timing := time_command(command))
             print(
                 f"{name:8} {timing.rate:7.2f} images/s steady; {counts[name]} images in "
                 f"{timing.seconds:.1f} s; {timing.gigabytes:.2f} GB",
@@ -118,12 +128,12 @@ def main():
             )
     for peer in list(counts)[1:]:
         pairs = list(zip(timings["dermray"], timings[peer], strict=True))
-        _print_ratio(f"rate against {peer}", [ours.rate / theirs.rate for ours, theirs in pairs])
+        print_ratio(f"rate against {peer}", [ours.rate / theirs.rate for ours, theirs in pairs])
         if counts[peer] == counts["dermray"]:
-            _print_ratio(f"time against {peer}", [a.seconds / b.seconds for a, b in pairs])
+            print_ratio(f"time against {peer}", [a.seconds / b.seconds for a, b in pairs])
 
 
-def _print_ratio(name, ratios):
+def print_ratio(name, ratios):
     print(f"{name}: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
 
 

@@ -37,41 +37,75 @@ def aws_settings(endpoint):
     }
 
 
-@contextmanager
-def seaweedfs(folder):
-    """Run a server that keeps its data in `folder`, and yield its endpoint."""
-    services = ("master", "volume", "filer", "s3")
-    options = [f"-{service}.port{kind}" for service in services for kind in ("", ".grpc")]
-    with ExitStack() as sockets:
-        free = [sockets.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in options]
-        ports = {option: s.getsockname()[1] for option, s in zip(options, free, strict=True)}
-    keys = [{"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}]
-    identity = {"name": "tests", "credentials": keys, "actions": ["Admin"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    command = [
-        *(WEED, "server", "-s3", f"-dir={folder}", f"-s3.config={folder / 's3.json'}"),
-        *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1"),
-        *("-master.telemetry=false", "-s3.port.iceberg=0"),
-        *("-master.raftHashicorp", "-master.electionTimeout=500ms"),
-        *("-volume.max=2000", "-master.volumeSizeLimitMB=256", "-volume.minFreeSpace=0"),
-        *(f"{option}={port}" for option, port in ports.items()),
-    ]
-    with (folder / "log").open("wb") as log:
-        server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
-    try:
-        _wait_for(server, ports["-s3.port"], folder / "log")
-        yield f"http://127.0.0.1:{ports['-s3.port']}"
-    finally:
-        server.kill()
-        server.wait()
-        for port in ports.values():  # its services also talk through sockets that it leaves behind
+class SeaweedFS:
+    """A server that keeps its data in `folder`, and runs for the length of a `with` block."""
+
+    def __init__(self, folder, address="127.0.0.1"):
+        self._folder, self._address = folder, address
+        services = ("master", "volume", "filer", "s3")
+        options = [f"-{service}.port{kind}" for service in services for kind in ("", ".grpc")]
+        with ExitStack() as sockets:
+            free = [sockets.enter_context(socket.create_server((address, 0))) for _ in options]
+            self._ports = {name: s.getsockname()[1] for name, s in zip(options, free, strict=True)}
+        self.endpoint = f"http://{address}:{self._ports['-s3.port']}"
+        keys = [{"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}]
+        identity = {"name": "tests", "credentials": keys, "actions": ["Admin"]}
+        (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def start(self):
+        folder = self._folder
+        command = [
+            *(WEED, "server", "-s3", f"-dir={folder}", f"-s3.config={folder / 's3.json'}"),
+            *(f"{option}={self._address}" for option in ("-ip", "-ip.bind", "-s3.ip.bind")),
+            *("-master.telemetry=false", "-s3.port.iceberg=0"),
+            *("-master.raftHashicorp", "-master.electionTimeout=500ms"),
+            *("-volume.max=2000", "-master.volumeSizeLimitMB=256", "-volume.minFreeSpace=0"),
+            *(f"{option}={port}" for option, port in self._ports.items()),
+        ]
+        with (folder / "log").open("wb") as log:
+            self._server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+        deadline = time.monotonic() + 90
+        while self._server.poll() is None and time.monotonic() < deadline:
+            with socket.socket() as probe:
+                if probe.connect_ex((self._address, self._ports["-s3.port"])) == 0:
+                    return
+            time.sleep(0.1)
+        self.kill()
+        raise RuntimeError(f"SeaweedFS did not start:\n{(folder / 'log').read_text()[-3000:]}")
+
+    def kill(self):
+        self._server.kill()
+        self._server.wait()
+        for port in self._ports.values():  # its services also talk through sockets in /tmp
             for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
                 leftover.unlink()
+
+    @contextmanager
+    def as_default(self):
+        """Point this process's AWS settings at the server."""
+        with pytest.MonkeyPatch.context() as environment:
+            for name in [name for name in os.environ if name.startswith("AWS_")]:
+                environment.delenv(name)
+            for name, value in aws_settings(self.endpoint).items():
+                environment.setenv(name, value)
+            yield
 
 
 def new_bucket():
     name = f"test-{uuid.uuid4().hex[:12]}"
     client().create_bucket(Bucket=name)
+    # A new master holds writes back for 15 s, from its second on, for volume servers to join.
+    probe = Location.of(f"s3://{name}/probe")
+    for data in (b"first", b"second"):
+        probe.write_bytes(data)
+    probe.delete()
     return f"s3://{name}"
 
 
@@ -79,32 +113,9 @@ def new_bucket():
 def s3(tmp_path_factory):
     """The URL of a bucket, with AWS_* set to reach it. Tests share it: use a prefix each."""
     if not WEED:
-        pytest.skip("needs SeaweedFS: micromamba create -y -p .tools -c conda-forge seaweedfs")
-    with seaweedfs(tmp_path_factory.mktemp("s3")) as endpoint, pytest.MonkeyPatch.context() as env:
-        for name in [name for name in os.environ if name.startswith("AWS_")]:
-            env.delenv(name)
-        for name, value in aws_settings(endpoint).items():
-            env.setenv(name, value)
-        bucket = new_bucket()
-        _wait_until_writable(Location.of(bucket) / "probe")
-        yield bucket
-
-
-def _wait_for(server, port, log):
-    deadline = time.monotonic() + 90
-    while server.poll() is None and time.monotonic() < deadline:
-        with socket.socket() as probe:
-            if probe.connect_ex(("127.0.0.1", port)) == 0:
-                return
-        time.sleep(0.1)
-    raise RuntimeError(f"SeaweedFS did not start:\n{log.read_text()[-3000:]}")
-
-
-def _wait_until_writable(probe):
-    """A new master holds writes back for 15 s, from its second on, for volume servers to join."""
-    for data in (b"first", b"second"):
-        probe.write_bytes(data)
-    probe.delete()
+        pytest.skip("needs SeaweedFS, which `make tools` installs")
+    with SeaweedFS(tmp_path_factory.mktemp("s3")) as server, server.as_default():
+        yield new_bucket()
 
 
 class Relay(ThreadingHTTPServer):
