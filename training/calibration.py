@@ -13,22 +13,12 @@ from dermray.model.views import FULL_VIEWS
 from dermray.training.examples import UNLABELLED, Examples
 from dermray.training.recipe import Recipe
 
-MAX_FITTING_IMAGES = 1500
-_MIN_STOPPING_IMAGES = 200  # fewer cannot show that 99 answers in 100 stay the same
+MIN_STOPPING_IMAGES = 200  # fewer cannot show that 99 answers in 100 stay the same
 _MARGINS = np.geomspace(8, 0.5, 25).round(2).tolist()
 # Stricter than the agreement gate, since the rule must hold on other images than these.
 _SAME_ANSWERS = 0.994
 _MALIGNANT_CALLS_KEPT = 0.99
 _AUC_LOST = 0.002
-_TYPICAL_VIEWS = 4
-
-
-def finishing_views(examples: Examples) -> int:
-    """About how many views go through the network after the last step."""
-    train, validation, test = (len(examples.rows(name)) for name in ("train", "validation", "test"))
-    fitting = min(train, MAX_FITTING_IMAGES) + FULL_VIEWS * min(validation, MAX_FITTING_IMAGES)
-    test_views = _TYPICAL_VIEWS if validation >= _MIN_STOPPING_IMAGES else FULL_VIEWS
-    return validation + fitting + test_views * test
 
 
 def fit_calibration(
@@ -88,7 +78,7 @@ def validate(
 
 def fit_stopping(outputs: np.ndarray, labels: np.ndarray, spec: ModelSpec) -> StoppingRule | None:
     """The smallest margins that keep the answers, from outputs (images, all views, ...)."""
-    if len(outputs) < _MIN_STOPPING_IMAGES:
+    if len(outputs) < MIN_STOPPING_IMAGES:
         return None
     # Changed answers are rare, so count them over every rotation of the later views' order.
     later = np.arange(1, FULL_VIEWS)

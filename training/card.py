@@ -12,8 +12,8 @@ import dermray
 from dermray import metrics
 from dermray.data.diagnoses import display_name
 from dermray.model.membership import SPLITS
-from dermray.model.spec import ModelSpec
 from dermray.training.examples import UNLABELLED, Examples
+from dermray.training.fit import Outcome
 from dermray.training.job import Epoch
 from dermray.training.recipe import Recipe
 
@@ -54,12 +54,10 @@ def figures_line(figures: dict[str, float]) -> str:
 
 
 def model_card(
-    spec: ModelSpec,
-    recipe: Recipe,
-    examples: Examples,
-    history: Sequence[Epoch],
-    figures: dict[str, float],
+    outcome: Outcome, recipe: Recipe, examples: Examples, figures: dict[str, float]
 ) -> str:
+    spec, history = outcome.model.spec, outcome.history
+    how = "at one view, for want of time" if outcome.views == 1 else "with default settings"
     best = min(reversed(history), key=lambda epoch: epoch.validation_loss)
     inputs = ", ".join(["the photo", *spec.members[0].metadata.fields])
     counts = [examples.class_counts(examples.rows(split)) for split in SPLITS]
@@ -81,7 +79,7 @@ def model_card(
         "No patient, lesion or file is in more than one split.",
         _table(["", *SPLITS], data),
         "## Figures",
-        "On the test split, which chose nothing, with default settings. They hold only for photos "
+        f"On the test split, which chose nothing, {how}. They hold only for photos "
         "like these; `dermray evaluate` adds intervals and subgroups."
         if figures
         else "There was no test image that it had not seen.",

@@ -1,5 +1,6 @@
 """One worker's whole task: train, fit what the validation split decides, and test the result."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,23 +11,19 @@ from dermray.model.folder import Model, sha256
 from dermray.model.head import activate, pack_head
 from dermray.model.membership import Membership
 from dermray.model.novelty import fit_novelty
-from dermray.model.predictor import Predictor
+from dermray.model.predictor import Predictor, Views
 from dermray.model.runtimes import Runtime, choose_backend
 from dermray.model.spec import Member, ModelSpec, TagThreshold
 from dermray.model.thresholds import fit_frequency_threshold, fit_linear_threshold
-from dermray.model.views import FULL_VIEWS, standard_views
+from dermray.model.views import FULL_VIEWS, View, standard_views
 from dermray.model.weights import pack
 from dermray.shards import ShardScorer
-from dermray.training.calibration import (
-    MAX_FITTING_IMAGES,
-    calibrate,
-    finishing_views,
-    fit_stopping,
-)
-from dermray.training.job import Epoch, Job, Report
+from dermray.training.calibration import calibrate, fit_stopping
+from dermray.training.job import Epoch, Job, Progress, Report
 from dermray.training.loop import Loop
 
 _GFLOPS_TO_REPAY_CONVERSION = 5000
+_TEST_IMAGES_AT_ONCE = 128
 
 
 @dataclass(frozen=True)
@@ -35,6 +32,7 @@ class Outcome:
     history: list[Epoch]
     test_rows: pa.Table  # the test split as `score` would score it
     precision: str  # of those rows
+    views: Views
 
 
 def fit(job: Job, device: torch.device, report: Report) -> Outcome | None:
@@ -49,39 +47,48 @@ def fit(job: Job, device: torch.device, report: Report) -> Outcome | None:
     bare = Model(spec, held={backbone.weights_file: weights})
 
     # From here on the stored weights run as they will for users, so what is fitted holds for them.
-    views, threads = finishing_views(job.examples), torch.get_num_threads()
-    worth_converting = views * backbone.gflops > _GFLOPS_TO_REPAY_CONVERSION
+    plan, threads = loop.finishing, torch.get_num_threads()
+    worth_converting = plan.views * backbone.gflops > _GFLOPS_TO_REPAY_CONVERSION
     backend = choose_backend(bare, "auto" if worth_converting else "torch", device=device.type)
-    report(f"Calibrating and testing, on about {views:,} views.")
-    model = _calibrated(bare, backend.start(bare, backbone, threads), loop)
+    model = _calibrated(bare, backend.start(bare, backbone, threads), loop, report)
+    scorer = ShardScorer(Predictor(model, backend, threads), plan.test_views)
     test = job.examples.listing.take(job.examples.rows("test"))
-    rows = ShardScorer(Predictor(model, backend, threads), "auto")(test)
-    return Outcome(model, loop.history, rows, backend.precision)
+    rows = [scorer(test.slice(0, 0))]
+    for start in range(0, len(test), _TEST_IMAGES_AT_ONCE):
+        report(Progress("Testing", start / len(test)))
+        rows.append(scorer(test.slice(start, _TEST_IMAGES_AT_ONCE)))
+    return Outcome(model, loop.history, pa.concat_tables(rows), backend.precision, plan.test_views)
 
 
-def _calibrated(bare: Model, runtime: Runtime, loop: Loop) -> Model:
-    job, network_head = loop.job, loop.network.head()
+def _calibrated(bare: Model, runtime: Runtime, loop: Loop, report: Report) -> Model:
+    job, plan, network_head = loop.job, loop.finishing, loop.network.head()
     recipe, examples, views = job.recipe, job.examples, bare.spec.views
+    random = np.random.default_rng(recipe.seed)
+    train = random.permutation(examples.rows("train"))[: plan.train_images]
+    rows = random.permutation(examples.rows("validation"))[: plan.validation_images]
+    thorough, later_views = rows[: plan.all_view_images], views[1:FULL_VIEWS]
+    done, total = 0, len(train) + len(rows) + len(thorough) * len(later_views)
 
-    def infer(rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    def infer(rows: np.ndarray, views: Sequence[View]) -> tuple[np.ndarray, np.ndarray]:
         """Logits (rows, views, outputs) and the first view's embeddings."""
+        nonlocal done
         embeddings, metadata = [], []
-        for batch in loop.batches.plain(rows, views[:count], 16 * runtime.capacity):
+        for batch in loop.batches.plain(rows, views, 16 * runtime.capacity):
             futures = [runtime.submit(view) for view in batch.views.numpy()]
             embeddings += [future.result().embedding for future in futures]
             metadata += list(batch.metadata.numpy())
+            done += len(futures)
+            report(Progress("Calibrating", done / total))
         logits = np.array(list(map(network_head.logits, embeddings, metadata)))
-        return logits.reshape(len(rows), count, -1), np.array(embeddings[::count])
+        shape = len(rows), len(views), len(network_head.bias)
+        return logits.reshape(shape), np.array(embeddings[:: len(views)])
 
-    random = np.random.default_rng(recipe.seed)
-    train, rows = (
-        random.permutation(examples.rows(split))[:MAX_FITTING_IMAGES]
-        for split in ("train", "validation")
-    )
-    logits, embeddings = infer(rows, FULL_VIEWS)
+    first, embeddings = infer(rows, views[:1])
+    logits = first.repeat(FULL_VIEWS, axis=1)  # it stands in for views that cannot be afforded
+    logits[: len(thorough), 1:] = infer(thorough, later_views)[0]
     calibration, _ = calibrate(logits, rows, examples, recipe)
     outputs = activate(logits, len(examples.classes), calibration)
-    head = pack_head(network_head, fit_novelty(infer(train, 1)[1], embeddings))
+    head = pack_head(network_head, fit_novelty(infer(train, views[:1])[1], embeddings))
     member = Member(
         backbone=bare.spec.members[0].backbone,
         metadata=loop.encoding,
@@ -98,7 +105,7 @@ def _calibrated(bare: Model, runtime: Runtime, loop: Loop) -> Model:
         split_sha256=sha256(split),
         photos=recipe.photos,
     )
-    spec.stopping = fit_stopping(outputs, examples.labels[rows], spec)
+    spec.stopping = fit_stopping(outputs[: len(thorough)], examples.labels[thorough], spec)
     return Model(spec, held={**bare.held, member.head_file: head, spec.split_file: split})
 
 

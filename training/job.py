@@ -30,6 +30,10 @@ class Epoch(NamedTuple):
     figures: dict[str, float]  # on the validation split, at one view
 
 
-# The share of the run that is done, a line for the user, or an epoch's figures.
-Event = float | str | Epoch
+class Progress(NamedTuple):
+    stage: str
+    share: float
+
+
+Event = Progress | Epoch | str  # a string is a line for the user
 Report = Callable[[Event], None]

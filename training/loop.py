@@ -16,8 +16,9 @@ from dermray.errors import UserError
 from dermray.model.runtimes.torch import arithmetic, cpu_precisions
 from dermray.model.views import View
 from dermray.training.batches import Batch, Batches
-from dermray.training.calibration import finishing_views, validate
-from dermray.training.job import Epoch, Job, Report
+from dermray.training.calibration import validate
+from dermray.training.finishing import Finishing, plan_finishing
+from dermray.training.job import Epoch, Job, Progress, Report
 from dermray.training.losses import total_loss
 from dermray.training.metadata import fit_encoding
 from dermray.training.network import Network
@@ -28,7 +29,8 @@ CHECKPOINT_SECONDS = 120
 _ALL_PATCHES_FROM = 0.88  # the end of a run sees whole views, as inference will
 _CPU_VIEW_PIXELS = 32 * 224**2  # at once; a larger batch is accumulated in pieces
 _GPU_VIEW_PIXELS = 4 * _CPU_VIEW_PIXELS
-_LEAST_TRAINING_SHARE = 0.5  # of a time budget, however long finishing may take
+_FINISHING_SHARE = 0.22  # of a time budget; past it, finishing is cut down
+_LEAST_TRAINING_SHARE = 0.4  # however long even that takes
 _WRITING_SECONDS = 15
 
 
@@ -68,11 +70,17 @@ class Loop:
         self._piece = max(4, pixels // recipe.image_size**2)
         self._state = _State()
         self._seconds_a_view = 1e3  # the fastest seen, as a busy moment must not cut the run short
+        self._budget = math.inf  # in seconds, from the first step
         self._best: dict[str, Any] = {}
 
     @property
     def history(self) -> list[Epoch]:
         return [Epoch(*epoch) for epoch in self._state.history]
+
+    @property
+    def finishing(self) -> Finishing:
+        affordable = _FINISHING_SHARE * self._budget / self._seconds_a_view
+        return plan_finishing(self.job.examples, affordable)
 
     def run(self) -> None:
         """Train to the end of the schedule, and leave the best epoch's weights in the network."""
@@ -82,10 +90,10 @@ class Loop:
         if self._workers > 1:
             model = DistributedDataParallel(model, find_unused_parameters=True)
         torch.manual_seed(hash((recipe.seed, self.rank, state.step)))
-        total_steps, budget = recipe.epochs * self._epoch_steps, math.inf
+        total_steps = recipe.epochs * self._epoch_steps
         if self.job.deadline:
             self._logits(self.job.examples.rows("train")[: self._piece])  # to time a view
-            budget = self.job.deadline - time.time()
+            self._budget = self.job.deadline - time.time()
         started = time.monotonic() - state.seconds
         saved, losses = state.seconds, []
         batches = self.batches.augmented(self._draws(state.step, total_steps))
@@ -95,7 +103,7 @@ class Loop:
             self.network.train().drop_patches(recipe.patch_drop * (state.done < _ALL_PATCHES_FROM))
             loss = self._step(model, next(batches))
             loss, state.seconds, allowed = self._mean_over_workers(
-                loss, time.monotonic() - started, self._seconds_allowed(budget)
+                loss, time.monotonic() - started, self._seconds_allowed()
             )
             if not math.isfinite(loss):
                 raise UserError(
@@ -106,7 +114,7 @@ class Loop:
             state.step += 1
             done = max(state.step / total_steps, state.seconds / allowed, state.done)
             state.done = min(done, 1.0)
-            self._report(state.done)
+            self._report(Progress("Training", state.done))
             if state.step % self._epoch_steps == 0 or state.done == 1:
                 self._end_epoch(float(np.mean(losses)))
                 losses = []
@@ -175,10 +183,10 @@ class Loop:
         dist.all_reduce(summed)
         return (summed / self._workers).tolist()
 
-    def _seconds_allowed(self, seconds_left: float) -> float:
+    def _seconds_allowed(self) -> float:
         """The time for the schedule: the budget, less what calibrating and testing will take."""
-        finishing = self._seconds_a_view * finishing_views(self.job.examples) + _WRITING_SECONDS
-        return max(seconds_left - finishing, _LEAST_TRAINING_SHARE * seconds_left, 1e-3)
+        finishing = self._seconds_a_view * self.finishing.views + _WRITING_SECONDS
+        return max(self._budget - finishing, _LEAST_TRAINING_SHARE * self._budget, 1e-3)
 
     def _end_epoch(self, training_loss: float) -> None:
         state, rows = self._state, self.job.examples.rows("validation")

@@ -18,7 +18,7 @@ from ray.util.queue import Queue
 from dermray.cluster import Resources, has_cluster, require_visible, resources
 from dermray.console import counted
 from dermray.errors import UserError
-from dermray.training.job import Epoch, Event, Job, Report
+from dermray.training.job import Epoch, Event, Job, Progress, Report
 
 _RESTARTS = 3  # after a lost worker or node, from the last checkpoint
 _SECONDS_BETWEEN_PROGRESS = 1
@@ -131,7 +131,7 @@ def _worker(config: dict[str, Any]) -> None:
             ray.train.report(
                 {"epoch": event.number, "loss": event.validation_loss, **event.figures}
             )
-        if isinstance(event, float):
+        if isinstance(event, Progress):
             if time.monotonic() - last_progress < _SECONDS_BETWEEN_PROGRESS:
                 return
             last_progress = time.monotonic()

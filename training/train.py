@@ -13,7 +13,7 @@ import pyarrow as pa
 import torch
 
 from dermray.cluster import has_cluster, ray_session, resources
-from dermray.console import counted, duration, progress, say
+from dermray.console import counted, duration, say
 from dermray.data.cases import Tables
 from dermray.data.sources import open_sources
 from dermray.data.splits import fold_splits, split_cases
@@ -26,10 +26,11 @@ from dermray.model.spec import fingerprint
 from dermray.results import ResultsManifest, write_results
 from dermray.storage import Location
 from dermray.training.card import CURVES_FILE, curves, figures_line, held_out_figures, model_card
+from dermray.training.display import shown_events
 from dermray.training.ensemble import join
 from dermray.training.examples import Examples, usable_cases
 from dermray.training.fit import Outcome, fit
-from dermray.training.job import Epoch, Event, Job
+from dermray.training.job import Job
 from dermray.training.metadata import fit_encoding, telling_blanks
 from dermray.training.photos import PhotoCache
 from dermray.training.recipe import Recipe, resolve_recipe
@@ -129,13 +130,6 @@ def _with_unique_paths(scored: pa.Table, sources: Sequence[str]) -> pa.Table:
     return scored.set_column(scored.column_names.index("path"), "path", prefixed)
 
 
-def _epoch_line(epoch: Epoch) -> str:
-    return (
-        f"Epoch {epoch.number}, {epoch.minutes:.1f} min: loss {epoch.training_loss:.3f}; "
-        f"validation loss {epoch.validation_loss:.3f}, {figures_line(epoch.figures)}"
-    )
-
-
 @dataclass(frozen=True)
 class _Run:
     recipe: Recipe
@@ -166,8 +160,9 @@ class _Run:
         figures = held_out_figures(outcome.test_rows, examples.rows("test"), examples)
         if figures:
             unseen = outcome.test_rows["split"].to_pylist().count("test")
-            say(f"Test, {counted(unseen, 'image')}: {figures_line(figures)}")
-        card = model_card(outcome.model.spec, recipe, examples, outcome.history, figures)
+            hurried = " at one view" if outcome.views == 1 else ""
+            say(f"Test, {counted(unseen, 'image')}{hurried}: {figures_line(figures)}")
+        card = model_card(outcome, recipe, examples, figures)
         documents = {CARD_FILE: card.encode(), CURVES_FILE: curves(outcome.history)}
         return replace(outcome.model, held={**outcome.model.held, **documents}), outcome
 
@@ -189,7 +184,7 @@ class _Run:
         settings = ResultsManifest(
             model=model.spec,
             model_name=str(self.folder.location),
-            views="auto",
+            views=outcomes[0].views,
             precision=outcomes[0].precision,
             out_of_fold=True,
         )
@@ -199,19 +194,7 @@ class _Run:
         return model
 
     def _execute(self, job: Job) -> Outcome:
-        with progress("Training", 1, unit=None) as advance:
-            shown = 0.0
-
-            def report(event: Event) -> None:
-                nonlocal shown
-                if isinstance(event, Epoch):
-                    say(_epoch_line(event))
-                elif isinstance(event, str):
-                    say(event)
-                else:
-                    advance(event - shown)
-                    shown = event
-
+        with shown_events() as report:
             if self.engine == "local":
                 outcome = fit(job, torch.device(local_device()), report)
                 assert outcome

@@ -15,6 +15,7 @@ from dermray.cluster import Resources
 from dermray.data.synthetic import KINDS, draw_lesion
 from dermray.model.folder import open_model
 from dermray.training import loop
+from dermray.training.finishing import plan_finishing
 from dermray.training.fit import fit
 from tests.conftest import TINY
 
@@ -121,7 +122,23 @@ def test_a_diverging_loss_stops_the_run(train):
 
 
 def test_a_time_budget_ends_a_schedule_that_epochs_would_not(train):
-    assert "Epoch 1 of 1 was kept" in train(epochs=100_000, minutes=1e-6).card()
+    card = train(epochs=100_000, minutes=1e-6).card()
+    assert "Epoch 1 of 1 was kept" in card
+    assert "at one view, for want of time" in card
+
+
+@pytest.mark.parametrize(
+    ("affordable", "expected"),
+    [
+        (10_000, (1500, 500, 500, "auto", 500 + 1500 + 5000 + 4 * 600)),
+        (4_800, (500, 500, 300, 1, 4_800)),
+        (0, (500, 500, 200, 1, 3_900)),
+    ],
+)
+def test_finishing_is_cut_to_the_budget_but_still_fits_the_stopping_rule(affordable, expected):
+    sizes = {"train": 4000, "validation": 500, "test": 600}
+    examples = SimpleNamespace(rows=lambda split: range(sizes[split]))
+    assert plan_finishing(examples, affordable) == expected
 
 
 def test_the_relay_from_rays_workers_brings_the_model_of_a_timed_run(train, monkeypatch):
