@@ -1,4 +1,4 @@
-"""The agreement gate: the predictor against the plain fp32 reference, on images the model never fitted.
+"""The agreement gate: the predictor against the plain fp32 reference, on held-out images.
 
 python -m benchmarks.agreement MODEL IMAGES LABELS [IMAGES LABELS]... [--views auto 10]
 """
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
 
 import dermray
 from dermray import metrics
@@ -19,6 +20,7 @@ from dermray.data.sources import open_sources
 from dermray.model.folder import open_model, sha256
 from dermray.model.membership import Membership
 from dermray.model.novelty import unit_length
+from dermray.pipelines.evaluation.resampling import Resampler, interval
 from tests.model.reference import Reference
 
 
@@ -55,36 +57,62 @@ def main():
     truth = pd.Index(classes).get_indexer(cases["label"])
     melanoma = classes.index(map_to_classes(pd.Series(["melanoma"]), classes)[0])
 
-    # The reference takes minutes, so it is kept between runs.
-    key = sha256(repr((model.spec.fingerprint, files, patients)).encode())[:16]
-    kept = Path(tempfile.gettempdir(), f"reference-{key}.npz")
-    if not kept.exists():
-        reference = Reference(model)
-        answers = [reference.predict(f, **vars(p)) for f, p in zip(files, patients, strict=True)]
-        np.savez(kept, *zip(*answers, strict=True))
-    expected, expected_embeddings = np.load(kept).values()
+    reference = Reference(model)
+    looks = _reference_looks(reference, model, files)
+    by_view = np.array(
+        [reference.judge(s, **vars(p)) for s, p in zip(looks, patients, strict=True)]
+    )
+    expected = by_view.mean(axis=1)
+    expected_embeddings = unit_length(np.array([seen[0][0].numpy() for seen in looks]))
     called = expected.argmax(axis=1)
-    print(f"{len(files)} images, {(called == melanoma).sum()} melanoma calls")
-    print(f"reference: BMCA {metrics.bmca(truth, expected):.3f}")
+    resampler = Resampler(cases["lesion_id"].fillna(cases["file"]).map(str), np.ones(len(files)))
 
+    def bmca(probabilities):
+        """On the data, then on resamples of its lesions."""
+        right = probabilities.argmax(axis=1) == truth
+        hits, counts = (resampler.totals(truth, len(classes), each) for each in (right, 1.0))
+        return (hits / counts).mean(axis=1)
+
+    def gate(got):
+        same = got.argmax(axis=1) == called
+        return (
+            f"same label {same.mean():.2%}, melanoma kept {same[called == melanoma].mean():.2%}, "
+            f"AUC {metrics.mean_auc(truth, got) - metrics.mean_auc(truth, expected):+.4f}, "
+            f"BMCA {_with_interval(bmca(got) - bmca(expected), '+.3f')}"
+        )
+
+    print(f"{len(files)} images, {(called == melanoma).sum()} melanoma calls")
+    print(f"reference: BMCA {_with_interval(bmca(expected), '.3f')}")
+    for count in range(1, by_view.shape[1]):
+        print(f"reference, {count} views: {gate(by_view[:, :count].mean(axis=1))}")
+    print(f"reference, no metadata: {gate(np.mean(list(map(reference.judge, looks)), axis=1))}")
     for precision in options.precision:
         predictor = dermray.load(model, precision=precision)
         for views in options.views:
             predictions = predictor.predict(files, patients, views=views)
             got = np.array([list(p.probabilities.values()) for p in predictions])
             embeddings = unit_length(np.array([p.embedding for p in predictions]))
-            cosines = (embeddings * unit_length(expected_embeddings)).sum(axis=1)
-            same = got.argmax(axis=1) == called
+            cosines = (embeddings * expected_embeddings).sum(axis=1)
             print(
                 f"{predictor.backend}, views {views}: "
-                f"{np.mean([p.views for p in predictions]):.2f} spent, "
-                f"same label {same.mean():.2%}, "
-                f"melanoma kept {same[called == melanoma].mean():.2%}, "
-                f"AUC {metrics.mean_auc(truth, got) - metrics.mean_auc(truth, expected):+.4f}, "
-                f"BMCA {metrics.bmca(truth, got):.3f}, "
+                f"{np.mean([p.views for p in predictions]):.2f} spent, {gate(got)}, "
                 f"cosine mean {cosines.mean():.5f} least {cosines.min():.5f}",
                 flush=True,
             )
+
+
+def _reference_looks(reference, model, files):
+    """They take minutes, so they are kept between runs."""
+    key = sha256(repr((model.spec.embedding_fingerprint, files)).encode())[:16]
+    kept = Path(tempfile.gettempdir(), f"reference-{key}.pt")
+    if not kept.exists():
+        torch.save(list(map(reference.look, files)), kept)
+    return torch.load(kept)
+
+
+def _with_interval(figure, style):
+    low, high = interval(figure) or (figure[0], figure[0])
+    return f"{figure[0]:{style}} ({low:{style}} to {high:{style}})"
 
 
 if __name__ == "__main__":

@@ -22,9 +22,14 @@ class Reference:
         self.net = load_backbone(model, self.member.backbone).net
         self.head = safetensors.torch.load(model.read(self.member.head_file))
 
-    @torch.no_grad()
     def predict(self, path, age=None, sex=None, site=None):
         """Class probabilities over ten views, and the first view's embedding."""
+        seen = self.look(path)
+        return self.judge(seen, age, sex, site).mean(axis=0), seen[0][0].numpy()
+
+    @torch.no_grad()
+    def look(self, path):
+        """The ten views' embeddings, the photo's size and its colour gains."""
         backbone, views = self.member.backbone, self.spec.views[:10]
         original = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
         size = [round(side * 1024 / max(original.size)) for side in original.size[::-1]]
@@ -43,17 +48,20 @@ class Reference:
             embeddings = features[:, self.net.num_prefix_tokens :].mean(dim=1)
         else:
             embeddings = features.mean(dim=(2, 3))
+        return embeddings, original.size, gains
 
+    def judge(self, seen, age=None, sex=None, site=None):
+        """Each view's class probabilities."""
+        (embeddings, size, gains), views = seen, self.spec.views[:10]
         metadata = torch.tensor(
-            [self._metadata(age, sex, site, original.size, gains, view) for view in views]
+            [self._metadata(age, sex, site, size, gains, view) for view in views]
         )
         head, calibration = self.head, self.member.calibration
         hidden = functional.linear(metadata, head["hidden_weight"], head["hidden_bias"]).relu()
         weight = torch.cat([head["image_weight"], head["metadata_weight"]], dim=1)
         logits = functional.linear(torch.cat([embeddings, hidden], dim=1), weight, head["bias"])
         logits = logits[:, : len(self.spec.classes)] / calibration.temperature
-        probabilities = (logits + torch.tensor(calibration.bias)).softmax(dim=1).mean(dim=0)
-        return probabilities.numpy(), embeddings[0].numpy()
+        return (logits + torch.tensor(calibration.bias)).softmax(dim=1).numpy()
 
     def _metadata(self, age, sex, site, size, gains, view):
         encoding = self.member.metadata
