@@ -34,7 +34,7 @@ def write_inputs(folder: Path, rows: int, tags: int) -> None:
     labels = random.choice(len(CLASSES), rows, p=SHARES)[lesions]
     ids = pd.Series([f"photo_{n:07}" for n in range(rows)])
     odds = np.exp(2 * random.normal(size=(rows, len(CLASSES))) + 4 * np.eye(len(CLASSES))[labels])
-    names = [f"sign{n}" for n in range(tags)]
+    names = [f"tag{n}" for n in range(tags)]
     tagged = random.random((rows, tags), np.float32) < 0.07
     confidences = 0.4 * tagged + 0.6 * random.random((rows, tags), np.float32)
     on = confidences > 0.58

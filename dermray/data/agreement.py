@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -153,14 +154,27 @@ def agreed_tags(claims: Sequence[Claims], paths: pd.Series, one_a_row: Sequence[
         vocabulary = set(names(TAG_SEPARATOR.join(pc.list_flatten(written).unique().to_pylist())))
         tables_with.update(vocabulary)
         tags = agreed("tags", [claim], paths, union_unless_on(set() if adds_up else vocabulary))
+        if len(claims) == 1:
+            return _as_lists(tags, spelled)
         rows = claim.values.index
         whole.append(Claims(claim.table, tags.take(claim.images).set_axis(rows), claim.images))
     shared = {tag for tag, tables in tables_with.items() if tables > 1}
-    if len(claims) > 1:
-        tags = agreed("tags", whole, paths, union_unless_on(shared))
-    codes, distinct = tags.factorize()
-    lists = [sorted(set(names(joined))) for joined in distinct.tolist()]
-    return pd.Series([None if c < 0 else lists[c].copy() for c in codes.tolist()], dtype=object)
+    return _as_lists(agreed("tags", whole, paths, union_unless_on(shared)), spelled)
+
+
+def _as_lists(joined: pd.Series, spelled: Callable[[str], str]) -> pd.Series:
+    """Each image's distinct tags in order, or None where it was not annotated."""
+    written = pc.split_pattern(pa.array(joined.mask(joined == "")), TAG_SEPARATOR)
+    tags = pc.list_flatten(written)
+    spellings = tags.unique()
+    names, ranks = np.unique([spelled(tag) for tag in spellings.to_pylist()], return_inverse=True)
+    images = pc.list_parent_indices(written).to_numpy()
+    pairs = np.sort(images * len(names) + ranks[pc.index_in(tags, spellings).to_numpy()])
+    images, places = np.divmod(pairs[np.diff(pairs, prepend=-1) > 0], len(names))
+    flat = names.astype(object)[places].tolist()
+    bounds = images.searchsorted(np.arange(len(joined) + 1)).tolist()
+    lists = pd.Series([flat[start:end] for start, end in pairwise(bounds)], dtype=object)
+    return lists.where(joined.notna(), None)
 
 
 def agreed_ids(field: str, claims: Sequence[Claims], paths: pd.Series) -> list[pd.Series]:

@@ -24,7 +24,7 @@ from dermray.data.table_options import KINDS, Tables
 from dermray.data.tables import read_tables
 from dermray.errors import ImageError, UserError, suggestion
 
-__all__ = ["Tables", "read_cases"]
+__all__ = ["Tables", "join_tables", "read_cases"]
 
 CASE_COLUMNS = {
     "label": "str",
@@ -51,6 +51,11 @@ class _Joined:
     def claims(self, values: pd.Series) -> Claims:
         return Claims(self.records.name, values.take(self.rows), self.images)
 
+    def unmatched(self) -> int:
+        """How many distinct names or ids found no image."""
+        keys = self.records.rows[self.records.layout.roles[_key(self.records)][0]]
+        return keys[np.bincount(self.rows, minlength=len(keys)) == 0].nunique()
+
 
 def read_cases(
     images: pa.Table, tables: Tables, *, folder_labels: bool = False, extra: Sequence[str] = ()
@@ -67,6 +72,20 @@ def read_cases(
     Returns:
         A row for each image, in order, with `CASE_COLUMNS` and `extra`. `tags` is a list, or None
         where the image was not annotated; `listed` says whether any table has a row for it.
+    """
+    return join_tables(images, tables, folder_labels, extra)[0]
+
+
+def join_tables(
+    images: pa.Table,
+    tables: Tables,
+    folder_labels: bool,
+    extra: Sequence[str],
+    optional: Sequence[str] = (),
+) -> tuple[pd.DataFrame, int]:
+    """As `read_cases`, with those `optional` columns that a table has.
+
+    Also gives how many images, at least, the truth names beyond these.
     """
     files = pd.DataFrame(index=pd.RangeIndex(len(images)))
     for name in ("path", "image_id", "source", "lesion_id", "patient_id", "sha256"):
@@ -113,10 +132,12 @@ def read_cases(
             f"({cases['label'][at_odds].iloc[0]}). Both are kept as given."
         )
     cases["malignant"] = cases["malignant"].fillna(by_name)
-    for name in extra:
+    present = [n for n in optional if any(columns_named(j.records.rows, n) for j in joined)]
+    for name in (*extra, *present):
         if name not in cases:
             cases[name] = _extra_column(name, joined, files)
-    return cases
+    truth = [table for table in joined if table.records.has_truth]
+    return cases, max((table.unmatched() for table in truth), default=0)
 
 
 def _folder_claims(folders: pd.Series, label_map: dict[str, str]) -> Claims:
@@ -225,7 +246,11 @@ def _key(records: Records) -> str:
     for role in ("image", "lesion", "patient"):
         if role in records.layout.roles:
             return role
-    raise UserError(
+    raise UserError(_no_image_column(records))
+
+
+def _no_image_column(records: Records) -> str:
+    return (
         f"{records.name} has no column that clearly names the image. Choose it with "
         f"--column image=NAME. It has: {listed(records.rows)}."
     )
@@ -237,8 +262,11 @@ def _match(records: Records, files: pd.DataFrame, ids: dict[str, list[pd.Series]
         names = records.rows[records.layout.roles[key][0]]
         return match_names(names, files, records.name, values.get("source"))
     if all(naming.isna().all() for naming in ids[key]):  # the files may be named after them
-        return match_names(values[key], files, records.name)
-    if key == "patient" and values.keys() & {"label", "malignant", "tags"}:
+        pairs = match_names(values[key], files, records.name)
+        if len(pairs[0]):
+            records.notes.append(f"no image column: files are taken to be named by {key} id")
+        return pairs
+    if key == "patient" and records.has_truth:
         raise UserError(
             f"{records.name} names patients but no image or lesion, and a patient's lesions may "
             "differ. Choose the column with --column image=NAME or lesion=NAME."
@@ -275,12 +303,19 @@ def _report(parts: list[_Joined], files: pd.DataFrame) -> None:
     if len(files) and not any(len(part.rows) for part in parts):
         key = _key(first)
         column = first.layout.roles[key][0]
-        fix = "--column image=NAME" if key == "image" else f"--metadata with each image's {key} id"
-        raise UserError(
-            f"{first.name} matches no image: its column {column!r} has "
-            f"{', '.join(first.rows[column].dropna().head(2))}, and the images are "
-            f"{', '.join(files['path'].head(2))}. Check that they belong together, or give {fix}."
-        )
+        written = ", ".join(first.rows[column].dropna().head(2))
+        paths = ", ".join(files["path"].head(2))
+        if key == "image":
+            raise UserError(
+                f"{first.name} matches no image: its column {column!r} has {written}, and the "
+                f"images are {paths}. Check that they belong together, or give --column image=NAME."
+            )
+        message = f"{_no_image_column(first)} The images are {paths}."
+        if key == "lesion" or not first.has_truth:
+            message += (
+                f" If its rows are {key}s ({written}), give --metadata with each image's {key} id."
+            )
+        raise UserError(message)
     for part in parts:
         records = part.records
         rows, images = (np.count_nonzero(np.bincount(side)) for side in (part.rows, part.images))

@@ -35,7 +35,7 @@ def parse_column(
             parsed.append(None)
             refused.append(text)
     values = pd.Series([*parsed, None], dtype=dtype)  # a blank's code is -1: the last
-    return values.take(codes).set_axis(cells.index), refused
+    return pd.Series(values.array.take(codes), cells.index, dtype, copy=False), refused
 
 
 def whole_number(text: str) -> str:

@@ -1,6 +1,7 @@
 """Which column of a table plays which role. A doubt is an error, never a guess."""
 
 import re
+import shlex
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
@@ -85,8 +86,8 @@ def find_layout(
             )
     if found.get("tags") == [] and "tags" in kinds:
         flags.check_clean(name, "tags")
-        found["tags"] = list(_without(flags.clean, found).dropna(axis=1, how="all"))
-        if not flags.clean[found["tags"]].any(axis=None):
+        found["tags"] = _tag_columns(_without(flags.clean, found), name)
+        if not found["tags"]:
             raise UserError(
                 f"{name} has no columns that are clearly tags. Name them with --column tags=A,B. "
                 f"It has: {listed(table)}."
@@ -164,6 +165,26 @@ def _may_be_finding(column: str) -> bool:
     return not re.search(rf"\b({'|'.join(excluded)})\b", " ".join(words(column)))
 
 
+def _is_finding(column: str) -> bool:
+    parts = [word for word in words(column) if word not in _NAMES["flags"]["modifiers"]]
+    if parts and re.fullmatch(r"tag\d*", parts[0]):
+        return True
+    return bool(parts) and all(re.match("|".join(_NAMES["flags"]["findings"]), w) for w in parts)
+
+
+def _tag_columns(marks: pd.DataFrame, name: str) -> list[str]:
+    """The yes/no columns that name findings, if any is marked. One with another name is a doubt."""
+    highest = marks.max().dropna()
+    columns = [column for column, mark in highest.items() if mark or _is_finding(column)]
+    if doubts := [column for column in columns if not _is_finding(column)]:
+        raise UserError(
+            f"{name}: not every yes/no column is a lesion tag, and the name does not tell for "
+            f"{listed(doubts, 8)}. Give this, less the columns that are no tags: "
+            f"--column {shlex.quote('tags=' + ','.join(columns))}"
+        )
+    return columns if highest.any() else []
+
+
 class _Flags:
     """A table's yes/no columns, and those that would be but for a few cells."""
 
@@ -179,7 +200,7 @@ class _Flags:
                 clean[column] = values
             elif len(strays := cells[cells.isin(refused)]) < values.count():
                 self.strays[column] = strays
-        self.clean = pd.DataFrame(clean, index=table.index)
+        self.clean = pd.DataFrame(clean, index=table.index, copy=False)
 
     def check_clean(self, name: str, role: str) -> None:
         """Leaving such a column out would lose a class or a tag in silence."""

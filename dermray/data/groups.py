@@ -12,12 +12,13 @@ ISIC_ID = r"(?i)^(isic_\d{7})(?:_downsampled)?$"
 def group_ids(cases: pd.DataFrame) -> np.ndarray:
     """Number the groups from 0, in order of appearance. Images that anything links share one.
 
-    The links are `patient_id`, `lesion_id`, `sha256` and an earlier `group`; any may be absent.
+    The links are `patient_id`, `lesion_id`, `sha256`, an ISIC `image_id` and an earlier `group`.
+    Any may be absent.
     """
     keys = [_codes(cases[name]) for name in ("patient_id", "sha256", "group") if name in cases]
     if "lesion_id" in cases:
         keys.append(lesion_codes(cases["lesion_id"], cases.get("patient_id")))
-    if "image_id" in cases and "source" in cases and cases["source"].nunique() > 1:
+    if "image_id" in cases:
         ids = cases["image_id"].astype("str")
         keys.append(_codes(ids.where(ids.str.match(ISIC_ID)).str[:12]))
     return linked(len(cases), keys)

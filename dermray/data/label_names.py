@@ -11,7 +11,14 @@ from dermray.console import counted, say
 from dermray.data.columns import check_chosen, columns_named, find_layout
 from dermray.data.diagnoses import plain_name
 from dermray.data.records import read_records
-from dermray.data.spelling import Stems, one_typo_apart, spelling_keys, stems, unspaced
+from dermray.data.spelling import (
+    Stems,
+    one_typo_apart,
+    same_eponyms,
+    spelling_keys,
+    stems,
+    unspaced,
+)
 from dermray.data.table_options import TablePath, Tables
 from dermray.data.tables import read_table
 from dermray.errors import UserError, suggestion
@@ -125,7 +132,7 @@ class _Spellings:
 
     def __init__(self) -> None:
         self.exact: dict[str, str] = {}
-        self.by_key: dict[str, str] = {}
+        self.by_key: dict[str, list[str]] = defaultdict(list)
         self.by_initials: dict[Stems, list[tuple[Stems, str]]] = defaultdict(list)
 
     def add(self, name: str) -> None:
@@ -133,7 +140,7 @@ class _Spellings:
         self.exact.setdefault(unspaced(name), name)
         if words := stems(name):
             for key in spelling_keys(words):
-                self.by_key.setdefault(key, name)
+                self.by_key[key].append(name)
             self.by_initials[tuple(word[:2] for word in words)].append((words, name))
 
     def find(self, name: str) -> str | None:
@@ -141,9 +148,15 @@ class _Spellings:
             return known
         words = stems(name)
         for key in sorted(spelling_keys(words) & self.by_key.keys()):
-            return self.by_key[key]
+            for known in self.by_key[key]:
+                if same_eponyms(name, known):
+                    return known
         alike = self.by_initials[tuple(word[:2] for word in words)]
-        slips = {other: known for other, known in alike if one_typo_apart(words, other)}
+        slips = {
+            other: known
+            for other, known in alike
+            if one_typo_apart(words, other) and same_eponyms(name, known)
+        }
         return slips.popitem()[1] if len(slips) == 1 else None
 
 

@@ -124,7 +124,9 @@ class _Match:
                 break  # the table's folders are real, so a row in another folder is another image
 
     def join(self, keys: pd.Series, image_keys: pd.Series, shortened: bool = False) -> None:
-        keys = keys[~self.row_done[keys.index]]
+        # Comparing lengths first is cheap, and often spares hashing every name to find no match.
+        fits = keys.str.len().isin(image_keys.str.len().unique())
+        keys = keys[fits & ~self.row_done[keys.index]]
         if keys.empty or (self.exclusive and self.image_done.all()):
             return
         both = pd.concat([image_keys, keys]).factorize()[0]

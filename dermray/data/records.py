@@ -43,6 +43,10 @@ class Records:
     values: dict[str, pd.Series] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def has_truth(self) -> bool:
+        return bool(self.values.keys() & {"label", "malignant", "tags"})
+
 
 def read_records(
     name: str, rows: pd.DataFrame, layout: Layout, label_map: Mapping[str, str]
@@ -126,12 +130,14 @@ def _tags(records: Records, renamed: Callable[[str], str]) -> pd.Series:
 
 
 def _flagged_tags(flags: pd.DataFrame, renamed: Callable[[str], str]) -> pd.Series:
-    marked = flags.eq(1).to_numpy()
-    names = pa.array(list(map(renamed, flags))).take(marked.nonzero()[1])
-    lists = pa.LargeListArray.from_arrays(np.append(0, marked.sum(axis=1).cumsum()), names)
+    marks = flags.to_numpy()
+    rows, columns = np.divmod(np.flatnonzero(marks == 1), marks.shape[1])
+    names = pa.array(list(map(renamed, flags))).take(columns)
+    ends = np.bincount(rows, minlength=len(marks)).cumsum()
+    lists = pa.LargeListArray.from_arrays(np.append(0, ends), names)
     tags = pd.Series(pc.binary_join(lists, TAG_SEPARATOR), dtype="str").set_axis(flags.index)
     # Where no is written out, a row of blanks was never annotated. Elsewhere a blank is a no.
-    return tags.where(flags.notna().any(axis=1)) if flags.eq(0).any(axis=None) else tags
+    return tags.mask(np.isnan(marks).all(axis=1)) if (marks == 0).any() else tags
 
 
 def _listed_tags(lists: pd.Series, renamed: Callable[[str], str]) -> pd.Series:

@@ -28,17 +28,43 @@ _ROOTS = re.compile(
     r"mix|m[ai]cro|in[ft]ra|e[cn][dt]o|plas|chondr|trof|neur|nefr|arthr|branch|peron|fasc|cist"
     r"|oid$|[eo]m$"
 )
+_NAMED_AFTER = re.compile(r"(syndrome?|disease|sign)s?|morbus|phenomenon|anomaly")
+_SURNAME = re.compile(r"(er|mann?|s[eo]n|ton|b[eu]rg|stein|sk[iy]|off?|ov|orff?|ley|ett?)s?$")
+_MEDICAL = re.compile(r"(u[ms]|[ai]s|ae?|i|ic|al|[aou]r|oid|ive|ed|ing|ion)$")
 _SHORTEST_INFLECTED = 5
 _SHORTEST_MISTYPED = 6
 
 
 def stems(name: str) -> Stems:
     """The name's words, without case, accents, possessives, inflections or British spelling."""
-    text = unicodedata.normalize("NFKD", name).casefold()
-    text = re.sub(r"[\u0300-\u036f]", "", text)
-    text = re.sub(r"['\u2019`]s\b|['\u2019`]", "", _without_acronym(text))
+    text = re.sub(r"'s\b|'", "", _without_acronym(_unaccented(name)))
     found = re.findall(r"[^\W\d_]+|\d+|[+<>≤≥?]|(?<=\d)-(?!\w)", text)  # CD30- is not CD30
     return tuple(_stem(word) for word in found if word not in _FILLERS)
+
+
+def _unaccented(name: str) -> str:
+    text = unicodedata.normalize("NFKD", name).casefold()
+    return re.sub(r"[\u2019`]", "'", re.sub(r"[\u0300-\u036f]", "", text))
+
+
+def same_eponyms(first: str, second: str) -> bool:
+    """Whether each has the other's surnames letter for letter: Gardner is not Garner."""
+    (names, words), (other_names, other_words) = _surnames(first), _surnames(second)
+    return names <= other_words and other_names <= words
+
+
+def _surnames(name: str) -> tuple[set[str], set[str]]:
+    """The words that may be surnames, and all the words, without a possessive's s."""
+    words = re.findall(r"[^\W\d_]+(?:'s?(?!\w))?", _without_acronym(_unaccented(name)))
+    bare = {word: re.sub(r"s?('s?)?$", "", word) for word in words if word not in _FILLERS}
+    named_after = any(map(_NAMED_AFTER.fullmatch, words))
+    return {
+        plain
+        for word, plain in bare.items()
+        if "'" in word
+        or _SURNAME.search(word)
+        or (named_after and not _NAMED_AFTER.fullmatch(word) and not _MEDICAL.search(word))
+    }, set(bare.values())
 
 
 def _without_acronym(text: str) -> str:

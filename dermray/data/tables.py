@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 
 from dermray.data.table_options import TablePath
 from dermray.data.vocabulary import load, name_key
@@ -20,6 +21,8 @@ _WORKBOOKS = (".xlsx", ".xlsm", ".xls")
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", *_WORKBOOKS)
 
 _HEADER_WITHIN_ROWS = 50
+_BLOCK_BYTES = 1 << 22
+_CODED_TEXT = pa.dictionary(pa.int32(), pa.large_string())
 _COLUMN_NAMES = {
     name_key(name) for role in load("columns")["roles"].values() for tier in role for name in tier
 }
@@ -132,11 +135,11 @@ def _cell_text(cell: Any) -> str:
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
 
 
-def _read_delimited(data: bytes, file: Location) -> pd.DataFrame:
+def _decoded(data: bytes, file: Location) -> str:
     from ftfy import guess_bytes
 
     try:
-        text, encoding = guess_bytes(data)
+        text, encoding = (data.decode(), "utf-8") if data.isascii() else guess_bytes(data)
     except UnicodeError as error:
         raise UserError(f"{file} is damaged text ({error}). Save it as CSV UTF-8.") from error
     if "\0" in text[:16]:  # as at the start of an image or an archive
@@ -147,12 +150,19 @@ def _read_delimited(data: bytes, file: Location) -> pd.DataFrame:
             f"{file}, line {line}: the encoding is neither UTF-8 nor Western European, so names "
             f"would be garbled ({garbled[0]!r}). Save it as CSV UTF-8, or as xlsx."
         )
+    return text.removeprefix("\ufeff")
+
+
+def _read_delimited(data: bytes, file: Location) -> pd.DataFrame:
+    text = _decoded(data, file)
     try:
         delimiter, rows = max(((d, _first_rows(text, d)) for d in ",;\t|"), key=_evenness)
         if not any(map(_filled, rows)):
             return pd.DataFrame()
         header = _header_row(rows)
         names = rows[header]
+        if even := _even_columns(text, delimiter, len(names)):
+            return _named(names, [column[header + 1 :] for column in even], header + 2, file)
         body = pd.read_csv(
             io.BytesIO(text.encode()),
             sep=delimiter,
@@ -175,6 +185,30 @@ def _read_delimited(data: bytes, file: Location) -> pd.DataFrame:
             f"Put quotes around a value that holds {delimiter!r}."
         )
     return _named(names, [pa.array(body[n]) for n in range(len(names))], header + 2, file)
+
+
+def _even_columns(text: str, delimiter: str, width: int) -> list[pa.ChunkedArray] | None:
+    """Arrow's reader is several times as fast as pandas', but takes only a tidy table."""
+    if '"' in text and ' "' in text:  # it would not see a quote that follows a space
+        return None
+    # It lets an open quote run to the end, which shows in this blank row being swallowed.
+    ending = ("" if text.endswith("\n") else "\n") + delimiter * (width - 1) + "\n"
+    data = pa.BufferOutputStream()  # Arrow's own memory, which its threads can free without Python
+    data.write(text.encode())
+    data.write(ending.encode())
+    names = list(map(str, range(width)))
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(data.getvalue()),
+            pyarrow.csv.ReadOptions(column_names=names, block_size=_BLOCK_BYTES),
+            pyarrow.csv.ParseOptions(
+                delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, _CODED_TEXT)),
+        )
+    except pa.ArrowInvalid:
+        return None
+    return None if table.columns[-1][-1].as_py() else table[:-1].columns
 
 
 def _first_rows(text: str, delimiter: str) -> list[list[str]]:
@@ -207,6 +241,14 @@ def _header_row(rows: Sequence[Sequence[str]]) -> int:
     return max(range(fullest + 1), key=lambda n: (_familiar(rows[n]), 2 * counts[n] > max(counts)))
 
 
+def _cleaned(cells: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    if cells.type == _CODED_TEXT:
+        chunks = [_cleaned(chunk.dictionary).take(chunk.indices) for chunk in cells.chunks]
+        return pa.chunked_array(chunks, pa.large_string()).combine_chunks()
+    stripped = pc.utf8_trim(cells, _SPACES)
+    return pc.if_else(pc.is_in(stripped, _BLANKS), None, stripped)
+
+
 def _named(
     header: Sequence[str], columns: Sequence[pa.Array], first_row: int, file: Location
 ) -> pd.DataFrame:
@@ -214,8 +256,7 @@ def _named(
     for name, column in zip((name.strip(_SPACES) for name in header), columns, strict=True):
         if not name:
             continue
-        stripped = pc.utf8_trim(column, _SPACES)
-        values = pd.Series(pc.if_else(pc.is_in(stripped, _BLANKS), None, stripped), dtype="str")
+        values = pd.Series(_cleaned(column), dtype="str")
         if name in cells and not values.equals(cells[name]):
             raise UserError(f"{file} has two columns named {name!r}. Rename one.")
         cells[name] = values

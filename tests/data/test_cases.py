@@ -1,41 +1,9 @@
-from pathlib import PurePosixPath
-
-import pandas as pd
-import pyarrow as pa
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from dermray.data.cases import Tables, read_cases
 from dermray.data.sources import open_sources
 from dermray.errors import UserError
-
-
-def listing(paths, **columns):
-    paths = paths.split() if isinstance(paths, str) else paths
-    return pa.table({"path": paths, "image_id": [PurePosixPath(p).stem for p in paths], **columns})
-
-
-def values(column):
-    return column.astype(object).where(column.notna(), None).tolist()
-
-
-@pytest.fixture
-def join(tmp_path):
-    """Reads cases from tables given as text, with ` / ` between rows."""
-
-    def join(images="a.jpg b.jpg", *, columns=None, extra=(), **kinds):
-        paths = {}
-        for kind, texts in kinds.items():
-            for n, text in enumerate([texts] if isinstance(texts, str) else texts):
-                path = tmp_path / f"{kind}{n}.csv"
-                path.write_text(text.replace(" / ", "\n"), "utf-8")
-                paths.setdefault(kind, []).append(path)
-        images = images if isinstance(images, pa.Table) else listing(images)
-        cases = read_cases(images, Tables(**paths, columns=columns or {}), extra=extra)
-        return {name: values(cases[name]) for name in cases}
-
-    return join
+from tests.data.joining import listing
 
 
 def test_one_table_gives_labels_and_metadata_in_the_images_order(join, capsys):
@@ -179,94 +147,6 @@ def test_extra_columns_and_the_users_split_are_kept(join):
     assert (cases["skin_type"], cases["split"]) == (["02", None], ["validation", "test"])
 
 
-@pytest.mark.parametrize(
-    ("table", "tags"),
-    [
-        ("image,Scale,Papule,smoke,Gray / a,1,1,1,0 / b,0,0,1,0", [["Papule", "Scale"], []]),
-        ("image,Scale,Do not consider this image / a,1,0 / b,1,1", [["Scale"], None]),
-        ("image,Scale,exclude / a,1,no / b,1,blurred", [["Scale"], None]),
-        ("image,Scale,malignant,follow_up,is_valid / a,1,1,1,1 / b,0,0,0,1", [["Scale"], []]),
-        ("image,Scale,Ulcer / a,1,0 / b,,", [["Scale"], None]),
-        ("image,Scale,Ulcer / a,x,x / b,,", [["Scale", "Ulcer"], []]),
-        ("image,tags / a,scale; papule / b,Scale", [["papule", "scale"], ["scale"]]),
-        ('image,tags / a,"scale, papule" / b,', [["papule", "scale"], []]),
-        ("image,tags / a,\"['scale', 'ulcer']\" / b,[]", [["scale", "ulcer"], []]),
-        ("image,tags / a,none / b,unknown", [[], None]),
-        ("image,tag / a,scale / a,papule", [["papule", "scale"], None]),
-    ],
-)
-def test_each_layout_of_tags_gives_its_lists(join, table, tags):
-    assert join(tags=table)["tags"] == tags
-
-
-def test_chosen_tags_are_the_only_ones(join):
-    table = "image,dx,itch,bleed,red / a,nv,True,UNK,1 / b,mel,False,True,1"
-    assert join(labels=table, columns={"tags": "itch,bleed"})["tags"] == [["itch"], ["bleed"]]
-
-
-def test_tag_tables_add_to_each_other(join):
-    tables = ["image,papule / a,1 / b,0", "image,red / a,1"]
-    assert join(tags=tables)["tags"] == [["papule", "red"], []]
-
-
-def test_parquet_lists_are_tags(tmp_path):
-    table = pd.DataFrame({"image": ["a", "b"], "tags": [["ulcer", "scale"], []]})
-    table.to_parquet(tmp_path / "t.parquet")
-    cases = read_cases(listing("a.jpg b.jpg"), Tables(tags=tmp_path / "t.parquet"))
-    assert cases["tags"].tolist() == [["scale", "ulcer"], []]
-
-
-@pytest.mark.parametrize(
-    ("paths", "names"),
-    [
-        ("x/a.jpg y/b.PNG", "a b"),
-        ("x/a.jpg y/b.PNG", "A.JPG b.jpg"),
-        ("a_downsampled.jpg b.jpg", "a b_downsampled"),
-        ("a.jpg a_downsampled.jpg", "a a_downsampled"),
-        ("a.jpg A.jpg", "a A"),
-        ("a.jpg a.png", "a.jpg a.png"),
-        ("1.2.jpg 1.3.jpg", "1.2 1.3"),
-        ("x/1.jpg y/1.jpg", "x/1.jpg .\\y\\1"),
-        ("all/x/1.jpg all/y/1.jpg", "x/1.jpg y/1.jpg"),
-        ("1.jpg y/1.jpg", "/old/1.jpg /old/y/1.jpg"),
-        ("new/a.jpg new/b.jpg", "C:\\old\\a.jpg C:\\old\\b.jpg"),
-        ("007.jpg 7.jpg", "007 7"),
-        ("007.jpg 100.jpg", "7 100"),
-        ("7.jpg 8.jpg", "7.0 8.0"),
-        ("e\u0301.jpg 黑.jpg", "é 黑"),
-    ],
-)
-def test_a_row_finds_its_image(join, paths, names):
-    first, second = names.split()
-    assert join(paths, labels=f"image,dx / {second},mel / {first},nv")["label"] == ["nv", "mel"]
-
-
-@pytest.mark.parametrize(
-    ("paths", "names"),
-    [("x/1.jpg x/2.jpg", "x/1.jpg y/2.jpg"), ("01.jpg 02.jpg", "01 2"), ("a.jpg b.jpg", "a a.png")],
-)
-def test_a_row_does_not_take_another_image(join, paths, names):
-    first, second = names.split()
-    assert join(paths, labels=f"image,dx / {first},nv / {second},mel")["label"] == ["nv", None]
-
-
-def test_truth_keyed_by_lesion_reaches_each_of_its_images(join):
-    cases = join(
-        "a.jpg b.jpg c.jpg",
-        labels="lesion_id,dx / L2,mel / L1,nv",
-        metadata=["patient_id,age / P,50", "image,lesion_id,patient_id / a,L1,P / b,L2, / c,L1,P"],
-    )
-    assert (cases["label"], cases["age"]) == (["nv", "mel", "nv"], [50, None, 50])
-
-
-def test_two_patients_lesion_1_are_two_lesions(join):
-    images = listing("a.jpg b.jpg", lesion_id=["1", "1"], patient_id=["P", "Q"])
-    table = "patient_id,lesion_id,dx / Q,1,mel / P,1,nv"
-    assert join(images, labels=table)["label"] == ["nv", "mel"]
-    with pytest.raises(UserError, match="several patients have a lesion '1'"):
-        join(images, labels="lesion_id,dx / 1,mel")
-
-
 def test_two_tables_names_for_one_lesion_are_linked(join):
     tables = ["image,lesion_id / a,HAM_1 / c,HAM_2", "image,lesion_id / a,IL_9 / b,IL_9"]
     assert join("a.jpg b.jpg c.jpg", metadata=tables)["lesion_id"] == ["HAM_1", "HAM_1", "HAM_2"]
@@ -281,46 +161,6 @@ def test_tables_that_differ_only_in_detail_give_the_finer_value(join):
 def test_a_class_that_one_table_does_not_divide_stays_whole(join):
     tables = ["image,dx / a,akiec / b,mel", "image,dx / c,SCC / d,MEL"]
     assert join("a.jpg b.jpg c.jpg d.jpg", labels=tables)["label"] == ["akiec", "mel"] * 2
-
-
-def test_one_photo_in_two_places_takes_one_row(join):
-    isic = listing("ISIC_0000001.jpg ISIC_0000001.jpg", source=["2018", "2019"])
-    assert join(isic, labels="image,dx / ISIC_0000001,nv")["label"] == ["nv", "nv"]
-    copies = listing("x/1.jpg y/1.jpg", sha256=["f", "f"])
-    assert join(copies, labels="image,dx / 1,nv")["label"] == ["nv", "nv"]
-
-
-def test_namesakes_in_a_listing_share_a_row_only_if_their_bytes_are_equal(join, tmp_path):
-    for source in ("north", "south"):
-        (tmp_path / source).mkdir()
-        (tmp_path / source / "copy.jpg").write_text("same")
-        (tmp_path / source / "other.jpg").write_text(source)
-    with open_sources([tmp_path / "north", tmp_path / "south"]) as images:
-        assert join(images, labels="image,dx / copy,nv")["label"] == ["nv", None] * 2
-        with pytest.raises(UserError, match="'other' fits 2 files"):
-            join(images, labels="image,dx / other,nv")
-
-
-def test_equal_names_in_two_sources_go_by_the_rows_source(join):
-    images = listing("1.jpg 1.jpg", source=["labels1", "labels0"])
-    tables = ["image,dx / 1,nv", "image,dx / 1,mel"]
-    assert join(images, labels=tables)["label"] == ["mel", "nv"]
-    images = listing("1.jpg 1.jpg 2.jpg", source=["labels0", "other", "other"])
-    assert join(images, labels="image,dx / 1,nv / 2,mel")["label"] == ["nv", None, None]
-    images = listing("1.jpg 1.jpg", source=["north", "south"])
-    assert join(images, labels="image,dx,source / 1,nv,south")["label"] == [None, "nv"]
-    assert join(images, labels="image,dx / north/1.jpg,nv")["label"] == ["nv", None]
-    with pytest.raises(UserError, match=r"fits 2 files \(north/1.jpg, south/1.jpg\)"):
-        join(images, labels="image,dx / 1,nv")
-
-
-def test_a_table_beside_its_source_speaks_of_that_source(tmp_path):
-    for clinic, label in (("north", "nv"), ("south", "mel")):
-        (tmp_path / clinic).mkdir()
-        (tmp_path / clinic / "t.csv").write_text(f"image,dx\n1,{label}\n")
-    images = listing("1.jpg 1.jpg", source=["south/images", "north/images"])
-    tables = Tables(labels=sorted(tmp_path.glob("*/t.csv")))
-    assert read_cases(images, tables)["label"].tolist() == ["mel", "nv"]
 
 
 def test_a_folder_of_tables_is_joined_whole_and_errors_name_the_file(tmp_path):
@@ -364,48 +204,3 @@ def test_a_folder_of_tables_is_joined_whole_and_errors_name_the_file(tmp_path):
 def test_a_doubt_or_a_contradiction_is_an_error_that_names_it(join, given, message):
     with pytest.raises(UserError, match=message):
         join(**given)
-
-
-@pytest.mark.parametrize(
-    ("paths", "labels", "splits"),
-    [
-        ("mel/1.jpg nv/1.jpg 1.jpg", ["mel", "nv", None], [None] * 3),
-        ("set/mel/p1/1.jpg set/nv/p2/1.jpg", ["mel", "nv"], [None] * 2),
-        ("set/train/mel/1.jpg set/val/nv/1.jpg", ["mel", "nv"], ["train", "validation"]),
-        ("mel/train/1.jpg nv/test/1.jpg", ["mel", "nv"], ["train", "test"]),
-        ("train/mel/1.jpg train/nv/1.jpg train/unknown/1.jpg", ["mel", "nv", None], [None] * 3),
-        ("mel.zip/1.jpg nv.tar.gz/1.jpg", ["mel", "nv"], [None] * 2),
-        ("batch1.zip/mel/1.jpg batch2.zip/nv/1.jpg", ["mel", "nv"], [None] * 2),
-        ("train.zip/mel/1.jpg test.zip/nv/1.jpg", ["mel", "nv"], ["train", "test"]),
-        ("train_images/mel/1.jpg Test_set/nv/1.jpg", ["mel", "nv"], ["train", "test"]),
-        ("mel/1.jpg nv/1.jpg test/nv/2.jpg", ["mel", "nv", "nv"], [None, None, "test"]),
-        ("test/mel/1.jpg test/nv/1.jpg", ["mel", "nv"], [None] * 2),
-        ("photos/1.jpg photos/2.jpg", [None] * 2, [None] * 2),
-        ("images_part_1/1.jpg images_part_2/2.jpg", [None] * 2, [None] * 2),
-    ],
-)
-def test_folders_give_classes_and_splits(paths, labels, splits):
-    cases = read_cases(listing(paths), Tables(), folder_labels=True)
-    assert (values(cases["label"]), values(cases["split"])) == (labels, splits)
-
-
-def test_a_source_named_test_or_train_is_split_so():
-    images = listing("mel/1.jpg nv/2.jpg mel/3.jpg", source=["train", "train", "test"])
-    cases = read_cases(images, Tables(), folder_labels=True)
-    assert values(cases["label"]) == ["mel", "nv", "mel"]
-    assert values(cases["split"]) == ["train", "train", "test"]
-
-
-@settings(derandomize=True, max_examples=30, deadline=None)
-@given(
-    st.dictionaries(st.text("012ab", min_size=1), st.sampled_from(["x", "y", "z"]), min_size=1),
-    st.sampled_from(["{}", "{}.jpg", "dir/{}.jpg", "/old/dir/{}.PNG"]),
-    st.randoms(),
-)
-def test_each_image_gets_its_own_rows_label(tmp_path_factory, truth, naming, random):
-    rows = [f"{naming.format(name)},{label}" for name, label in truth.items()] * 2
-    random.shuffle(rows)
-    path = tmp_path_factory.mktemp("table") / "t.csv"
-    path.write_text("\n".join(["image,label", *rows]))
-    images = listing([f"dir/{name}.jpg" for name in [*truth, "unlisted"]])
-    assert values(read_cases(images, Tables(path))["label"]) == [*truth.values(), None]

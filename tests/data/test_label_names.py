@@ -29,6 +29,10 @@ def decision(name, reference, rule="safe"):
         "toxic epidermal necrolysis (TEN) / toxic epidermal necrolysis",
         "pityriasis versicolor / pityriasis vesricolor",
         "onychomycosis / onycomycosis",
+        "Sneddons Syndrome / Sneddon's syndrome",
+        "wells' syndrome / Well's syndrome",
+        "dysplastic naevus syndrome / dysplastic nevus syndrome",
+        "yellow nail syndrome (YNS) / yellow nails syndrome",
     ],
 )
 def test_spellings_of_one_name_merge(pair):
@@ -75,6 +79,13 @@ def test_spellings_of_one_name_merge(pair):
         "melanoma <1 mm / melanoma >1 mm",
         "melanoma? / melanoma",
         "CD30- lymphoma / CD30 lymphoma",
+        "Gardner syndrome / Garner syndrome",
+        "gardner fibroma / garner fibroma",
+        "Wegener's disease / Wegner disease",
+        "morbus Kohler / morbus Kahler",
+        "Meige syndrome / Meigs syndrome",
+        "Frey's disease / Frei's disease",
+        "Clark's nevus / Clarke nevus",
     ],
 )
 def test_different_diseases_with_like_names_never_merge(pair):

@@ -72,6 +72,7 @@ SAVED = {
     "spaces before quotes": 'image, "dx", age\n007, "Behçet", 45\n010, "nevus", NA\n',
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "short row": CLEAN.removesuffix(",\n"),
+    "all quoted": '\ufeff"image","dx","age"\r"007","Behçet","45"\r"010","nevus",""',
     "pandas index": ",image,dx,age\n0,007,Behçet,45\n1,010,nevus,\n",
     "xlsx": workbook(
         notes=[["Exported in March"]],
@@ -124,7 +125,8 @@ def test_a_cell_merged_down_over_rows_holds_for_each(tmp_path):
 
 
 def test_rows_are_numbered_as_a_spreadsheet_shows_them(tmp_path):
-    assert list(read(tmp_path, "Title\n\nimage,dx\na,nv\n\nb,mel\n").index) == [4, 6]
+    for title in ("Title", "Title,"):
+        assert list(read(tmp_path, f"{title}\n\nimage,dx\na,nv\n\nb,mel\n").index) == [4, 6]
 
 
 def test_a_folder_of_tables_is_one_table(tmp_path):
