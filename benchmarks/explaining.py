@@ -26,6 +26,7 @@ from dermray.model.folder import sha256
 from dermray.model.heatmaps import Explainer
 from dermray.model.membership import Membership
 from dermray.model.overlays import as_png, hotter_half
+from dermray.model.runtimes import choose_backend
 from dermray.model.views import FULL_VIEWS, render
 from dermray.model.weights import load_backbone
 
@@ -95,13 +96,15 @@ def speed(photos: Path, model: str = "", count: int = 5) -> None:
 def agreement(photos: Path, model: str = "", count: int = 5) -> None:
     """Correlation with pytorch-grad-cam where views cover the photo, at fp32 and by default."""
     source = model or timing_model()
-    predictors = [dermray.load(source, precision="fp32"), dermray.load(source)]
+    predictors = [dermray.load(source, precision="fp32")]
+    if choose_backend(predictors[0].model) != predictors[0].backend:
+        predictors.append(dermray.load(source))
     reference, correlations = Reference(predictors[0]), []
     for path in sorted(photos.glob("*.jpg"))[:count]:
-        target = predictors[0].predict(path).label
-        expected = reference.heat(path.read_bytes(), target)
-        maps = [dermray.explain(path, one, target=target).heat for one in predictors]
-        expected = _resized(expected, maps[0].shape[::-1])
+        first = dermray.explain(path, predictors[0])
+        others = [dermray.explain(path, one, target=first.target) for one in predictors[1:]]
+        maps = [explanation.heat for explanation in (first, *others)]
+        expected = _resized(reference.heat(path.read_bytes(), first.target), maps[0].shape[::-1])
         covered = ~np.isnan(expected)
         correlations.append(np.corrcoef([heat[covered] for heat in (expected, *maps)])[0, 1:])
     for predictor, values in zip(predictors, np.transpose(correlations), strict=True):

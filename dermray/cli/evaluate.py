@@ -12,7 +12,7 @@ from dermray.console import counted, say
 if TYPE_CHECKING:
     from dermray.pipelines.evaluation.record import Evaluation
 
-_MOST_CLASSES = 8  # of a confusion matrix that fits a terminal
+_MOST_CLASSES = 9  # of a confusion matrix that fits a terminal; ISIC 2019 has as many
 _Cell = str | int | float | tuple[float, float] | None
 _Results = Annotated[str, typer.Argument(help="The folder that `score` wrote.")]
 

@@ -7,10 +7,8 @@ import pandas as pd
 import pyarrow.compute as pc
 
 from dermray.console import counted
-from dermray.data.cases import CASE_COLUMNS, Tables, read_cases
-from dermray.data.columns import columns_named, find_layout
+from dermray.data.cases import CASE_COLUMNS, Tables, join_tables
 from dermray.data.groups import group_ids
-from dermray.data.tables import read_tables
 from dermray.errors import UserError
 from dermray.model.folder import STARTER, Model
 from dermray.model.membership import Membership
@@ -36,11 +34,10 @@ def scored_cases(
     """
     stored = results.read([*_KEYS, *_DESCRIBED, "split", "status", "unfamiliar"])
     extra = [name for name in asked if name != "unfamiliar"]
-    has_weights, most_named = _survey(tables)
-    if has_weights:
-        extra.append(isic.WEIGHT_COLUMN)
-    cases = read_cases(stored.select(_KEYS), tables, folder_labels=True, extra=extra)
-    notes += _caveats(results, cases, most_named)
+    cases, unscored = join_tables(
+        stored.select(_KEYS), tables, folder_labels=True, extra=extra, optional=[isic.WEIGHT_COLUMN]
+    )
+    notes += _caveats(results, cases, unscored)
     rows = stored.to_pandas()
     for name in set(extra) - set(CASE_COLUMNS):  # a column of numbers with blanks saves 2 as 2.0
         cases[name] = cases[name].str.replace(r"^(\d+)[.,]0+$", r"\1", regex=True)
@@ -52,7 +49,7 @@ def scored_cases(
 
     # Numbered in the order of their paths, so that intervals do not depend on the order of rows.
     by_path = pc.sort_indices(stored["path"]).to_numpy()
-    groups = group_ids(cases[_IDS].assign(sha256=rows["sha256"]))
+    groups = group_ids(cases[_IDS].assign(sha256=rows["sha256"], image_id=rows["image_id"]))
     groups[by_path] = pd.factorize(groups[by_path])[0]
     seen = rows["split"].isin(SEEN).to_numpy() | _seen_by_id(results, cases, rows, notes)
     return cases.assign(
@@ -93,21 +90,10 @@ def _seen_by_id(
     return seen
 
 
-def _survey(tables: Tables) -> tuple[bool, int]:
-    """Whether the labels have weights, and the most images that one table of truth names."""
-    labels, has_weights, most_named = tables.paths("labels"), False, 0
-    for path in dict.fromkeys([*labels, *tables.paths("tags")]):
-        for name, table in read_tables(path):
-            has_weights |= path in labels and bool(columns_named(table, isic.WEIGHT_COLUMN))
-            if image := find_layout(table, name, {"metadata"}, tables.columns).roles.get("image"):
-                most_named = max(most_named, table[image[0]].nunique())
-    return has_weights, most_named
-
-
-def _caveats(results: Results, cases: pd.DataFrame, most_named: int) -> Iterator[str]:
+def _caveats(results: Results, cases: pd.DataFrame, unscored: int) -> Iterator[str]:
     if results.manifest.out_of_fold:
         yield "Out of fold: each image was scored by the model of its fold, not by the ensemble."
-    if (unscored := most_named - int(cases["listed"].sum())) > 0:
+    if unscored:
         yield (
             f"The truth names at least {counted(unscored, 'image')} that the results lack. "
             "If `score` was cut short, run it again."

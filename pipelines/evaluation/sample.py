@@ -64,7 +64,8 @@ class Sample:
 
 
 def read_sample(results: Results, tables: Tables, where: Filter, by: Sequence[str]) -> Sample:
-    notes = [f"Only images with {' and '.join(where.texts)}."] if where else []
+    said = [f"{c}{v}" if c == "age" and v[0] in "<>" else f"{c}={v}" for c, v in where.conditions]
+    notes = [f"Only images with {' and '.join(said)}."] if where else []
     cases = scored_cases(results, tables, [*where.columns, *by], notes)
     chosen, seen = _matching(cases, where), cases["_seen"].to_numpy()
     by_models_split = "split" in where.columns and cases["split"].equals(cases["_split"])

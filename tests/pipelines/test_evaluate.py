@@ -91,6 +91,26 @@ def test_truth_for_images_that_were_never_scored_is_pointed_out(judge):
     assert "at least 3 images that the results lack" in " ".join(found.caveats())
 
 
+def test_metadata_for_other_images_does_not_hide_that_some_were_never_scored(tmp_path):
+    results = write_answers(tmp_path / "results", HAM, sure_of("mel", "nv", "nv"))
+    truth = write_table(tmp_path / "truth.csv", image=["ISIC_0000000", "gone"], dx=TWO)
+    metadata = write_table(tmp_path / "metadata.csv", age=[40] * 9)
+    found = dermray.evaluate(results, Tables(truth, metadata=metadata))
+    assert "at least 1 image that the results lack" in " ".join(found.caveats())
+
+
+def test_another_file_of_a_trained_isic_photo_is_left_out(judge):
+    ids = ["ISIC_0000001", "ISIC_0000001_downsampled", "ISIC_0000002"]
+    stored = {"image_id": ids, "split": ["train", "unseen", "unseen"]}
+    found = judge(HAM, sure_of("nv", "nv", "nv"), {"image": ids, "dx": ["nv"] * 3}, stored)
+    assert (found.n, found.left_out.seen) == (1, 2)
+
+
+def test_a_bound_on_age_is_repeated_as_typed(judge):
+    found = judge(HAM, sure_of(*TWO), {"dx": TWO, "age": [59, 60]}, where="age<60")
+    assert (found.n, found.notes[0]) == (1, "Only images with age<60.")
+
+
 def test_several_rows_for_an_image_are_not_taken_for_unscored_images(tmp_path):
     scores = {"Scale": [0.9], "Ulcer": [0.1]}
     results = write_answers(tmp_path / "results", (), np.empty((1, 0)), scores, tags=[["Scale"]])
@@ -150,7 +170,7 @@ def test_a_trained_lesion_is_known_even_if_score_had_no_metadata(
     tables = Tables(labels=lesions / "labels.csv")
     assert dermray.evaluate(tmp_path / "results", tables).left_out.seen == 4
     shutil.rmtree(model)
-    assert "no longer at" in dermray.evaluate(tmp_path / "results", tables).notes[0]
+    assert "no longer at" in " ".join(dermray.evaluate(tmp_path / "results", tables).notes)
 
 
 def test_training_images_count_only_when_asked_for_and_with_a_warning(judge, tmp_path):
