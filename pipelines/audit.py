@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from dermray.console import counted, progress
 from dermray.data.diagnoses import display_name, narrower_label
+from dermray.data.folder_labels import read_folders
 from dermray.data.groups import lesion_codes
 from dermray.data.table_options import Tables
 from dermray.errors import UserError
@@ -92,6 +93,11 @@ def _read_cases(archives: list[Results], tables: Tables) -> tuple[pd.DataFrame, 
         scored_rows(archive).append_column("source", pa.repeat(source, len(archive)))
         for archive, source in zip(archives, sources, strict=True)
     )
+    if len(archives) == 1 and len(rows):
+        named = read_folders(rows.select(["path"]).to_pandas().assign(source=None))["split"]
+        if named.nunique() > 1:  # folders such as train/ and test/, which tables still overrule
+            splits = pa.array(named, from_pandas=True).cast(pa.string())
+            rows = rows.drop_columns("split").append_column("split", splits)
     described = scored_cases(rows, tables, archives[0].spec.classes)
     cases = described.select([*_SHOWN[:2], *_SHOWN[3:], "digest", "split"]).to_pandas()
     hashes = pa.concat_tables(archive.read(["phash"]) for archive in archives)["phash"]

@@ -60,5 +60,6 @@ def _searchable(unit_vectors: np.ndarray) -> Nearest:
     if len(vectors) <= exact_limit(vectors.width) // 4:
         return Nearest(vectors, keys)
     codes = Codes.train(vectors)
-    codes.add(unit_vectors, keys)
+    for start in range(0, len(keys), _AT_ONCE):  # FAISS would transform them all in memory
+        codes.add(unit_vectors[start : start + _AT_ONCE], keys[start : start + _AT_ONCE])
     return Nearest(vectors, keys, codes, tune(vectors, keys, codes))

@@ -62,6 +62,7 @@ class Codes:
         lists: Any = faiss.downcast_InvertedLists(self._lists.invlists)
         before = [lists.list_size(number) for number in range(self.lists)]
         self._index.remove_ids(keys)
+        self._index.ntotal = self._lists.ntotal = lists.compute_ntotal()  # older FAISS miscounts
         # FAISS leaves an erased code behind, in the unused slots of a list's last block.
         packer, blank = lists.packer, np.zeros(self._lists.code_size, np.uint8)
         for number, was in enumerate(before):

@@ -1,6 +1,7 @@
 """The next commit of an index, while it is being written. Until `commit` no reader sees any."""
 
 from collections.abc import Iterable
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +23,7 @@ from dermray.store import Writer
 
 SEGMENT_ROWS = 16_384  # about 100 MB with thumbnails: the most that erasing one image rewrites
 _MAX_SMALL_SEGMENTS = 8
-_TUNE_AFTER = 0.25  # of growth. Training is redone when the index has doubled.
+_TUNE_AFTER = 0.25  # cases added or removed, as a share of those held. Training waits for 1.
 
 Batch = tuple[pa.Table, np.ndarray, list[bytes]]  # records, vectors and thumbnails
 
@@ -114,11 +115,7 @@ class Draft:
 
         def flush() -> None:
             records, vectors, pictures = zip(*waiting, strict=True)
-            contents = (
-                pa.concat_tables(records),
-                np.vstack(vectors),
-                [p for s in pictures for p in s],
-            )
+            contents = pa.concat_tables(records), np.vstack(vectors), [*chain(*pictures)]
             written.append(write_segment(self._store.folder, self._store.new_name(), *contents))
             waiting.clear()
 
@@ -132,42 +129,47 @@ class Draft:
 
     def _compression(self) -> Compression | None:
         """Bring the codes up to date, with as little work as keeps searches fast and right."""
-        before, rows, next_key = (
-            self.manifest.compression,
-            self.manifest.rows,
-            self.manifest.next_key,
-        )
-        limit = exact_limit(self._width)
+        before, rows, now = self.manifest.compression, self.manifest.rows, self.manifest.next_key
+        limit, dropped = exact_limit(self._width), len(self._dropped_keys)
         if rows <= limit:
             return None
-        must_train = not before or next_key >= before.train_at
-        must_encode = must_train or rows - self._coded > limit // 8
-        if before and not must_encode and not len(self._dropped_keys):
-            return before
-        name = self._store.new_name()
-        if before and not must_train:
-            codes, compression = Codes.read(self._store.folder / before.file), before
+        # A case that leaves ages the settings as much as one that comes.
+        if before and now + dropped < before.train_at:
+            tune_at, train_at = before.tune_at - dropped, before.train_at - dropped
+            tuning = before.tuning if now < tune_at else None
+            must_encode = not tuning or rows - self._coded > limit // 8
+            if not must_encode and not dropped:
+                return before
+            codes = Codes.read(self._store.folder / before.file)
             codes.remove(self._dropped_keys)
+        else:
+            say(f"Training the compressed search on {rows:,} cases.")
+            codes = Codes.train(self._vectors())
+            tuning, must_encode, train_at = None, True, now + rows
         if must_encode:
-            vectors, keys = self._vectors(), self.records["key"].to_numpy()
-            if must_train:
-                say(f"Training the compressed search on {rows:,} cases.")
-                codes = Codes.train(vectors)
-            with progress("Compressing", rows - len(codes), "cases") as advance:
-                for start, block in vectors.since(len(codes)):
-                    codes.add(block, keys[start : start + len(block)])
-                    advance(len(block))
-            if must_train or next_key >= compression.tune_at:
-                compression = Compression(
-                    name=name,
-                    rows=rows,
-                    tuning=tune(vectors, keys, codes),
-                    tune_at=next_key + int(_TUNE_AFTER * rows),
-                    train_at=next_key + rows if must_train else compression.train_at,
-                )
-        compression = compression.model_copy(update={"name": name, "rows": len(codes)})
+            self._encode(codes)
+        if not tuning:
+            tuning = tune(self._vectors(), self.records["key"].to_numpy(), codes)
+            tune_at = now + int(_TUNE_AFTER * rows)
+        compression = Compression(
+            name=self._store.new_name(),
+            tuning=tuning,
+            tune_at=tune_at,
+            train_at=train_at,
+            rows=len(codes),
+        )
         codes.write(self._store.folder / compression.file)
         return compression
+
+    def _encode(self, codes: Codes) -> None:
+        """Add the cases that the codes lack. From S3, only their segments are fetched."""
+        start = 0
+        with progress("Compressing", self.manifest.rows - len(codes), "cases") as advance:
+            for segment in self._segments:
+                if (done := len(codes) - start) < segment.entry.rows:
+                    codes.add(segment.vectors[done:], segment.records["key"].to_numpy()[done:])
+                    advance(segment.entry.rows - done)
+                start += segment.entry.rows
 
     def _vectors(self) -> Vectors:
         return Vectors([segment.vectors for segment in self._segments], self._width)

@@ -35,7 +35,9 @@ class Erased:
         return self._plus(_hash("image", digest) for digest in cases["digest"].to_pylist())
 
     def with_lesions(self, cases: pa.Table) -> "Erased":
-        pairs = zip(_ids(cases, "lesion_id"), _ids(cases, "patient_id"), strict=True)
+        pairs = set(zip(_ids(cases, "lesion_id"), _ids(cases, "patient_id"), strict=True))
+        # A lesion of nobody's is erased for every patient, so only where no photo says whose it is.
+        pairs -= {(lesion, None) for lesion, patient in pairs if patient}
         return self._plus(
             _hash("lesion", lesion, whose)
             for lesion, patient in pairs

@@ -69,15 +69,21 @@ class Filter:
         """What `parse` makes this filter from."""
         return tuple(f"{column}={value}" for column, value in self.conditions)
 
-    def matches(self, cases: pa.Table) -> np.ndarray:
-        """Whether each case passes. One whose value is not recorded never does."""
-        passes = np.ones(len(cases), bool)
+    def matches(self, cases: pa.Table, passed: np.ndarray | None = None) -> np.ndarray:
+        """Whether each case passes. One whose value is not recorded never does.
+
+        `passed` marks the cases that this same filter let into an index. A column that an index
+        does not store is then taken to be unchanged where it is blank.
+        """
+        passes, known = np.ones(len(cases), bool), sorted(set(_COLUMN_NAMES.values()))
         for column in self.columns:
             if column not in cases.column_names:
-                known = sorted(set(_COLUMN_NAMES.values()))
                 raise UserError(f"Cannot filter on {column!r}. {suggestion(column, known)}")
             values = [value for name, value in self.conditions if name == column]
-            passes &= _column_matches(column, cases[column], values)
+            fits = _column_matches(column, cases[column], values, may_be_typo=passed is None)
+            if passed is not None and column not in known:
+                fits = fits | (passed & cases[column].is_null().to_numpy())
+            passes &= fits
         return passes
 
 
@@ -86,7 +92,9 @@ def distinct_values(cells: pa.ChunkedArray) -> list[str]:
     return sorted(flat.unique().drop_null().to_pylist())
 
 
-def _column_matches(column: str, cells: pa.ChunkedArray, values: list[str]) -> np.ndarray:
+def _column_matches(
+    column: str, cells: pa.ChunkedArray, values: list[str], may_be_typo: bool
+) -> np.ndarray:
     if column == "age":
         return _age_matches(cells.to_numpy(), values)
     if column == "malignant":
@@ -94,9 +102,10 @@ def _column_matches(column: str, cells: pa.ChunkedArray, values: list[str]) -> n
             raise UserError(f"malignant is yes or no, not {unknown[0]!r}.")
         return _is_in(cells, pa.array([_TRUTH[value.lower()] for value in values]))
     if column in ("lesion_id", "patient_id"):
-        return _is_in(pc.utf8_lower(cells), pc.utf8_lower(pa.array(values)))
+        ids = [*values, *(piece for value in values for piece in _pieces(value))]
+        return _is_in(pc.utf8_lower(cells), pc.utf8_lower(pa.array(ids)))
     present = distinct_values(cells)
-    accepted = [name for value in values for name in _accepted(column, value, present)]
+    accepted = [name for value in values for name in _accepted(column, value, present, may_be_typo)]
     wanted = pa.array(accepted, pa.string())
     if column != "tags":
         return _is_in(cells, wanted)
@@ -109,17 +118,21 @@ def _is_in(cells: pa.ChunkedArray, wanted: pa.Array) -> np.ndarray:
     return pc.is_in(cells, wanted).to_numpy().astype(bool, copy=False)
 
 
-def _accepted(column: str, value: str, present: list[str]) -> list[str]:
+def _pieces(value: str) -> list[str]:
+    return [piece for piece in map(str.strip, value.split(",")) if piece]
+
+
+def _accepted(column: str, value: str, present: list[str], may_be_typo: bool) -> list[str]:
     """The recorded values that a typed one covers: the face has a nose, and `mel` is melanoma."""
-    is_known = (column == "label" and is_standard(value)) or plain_name(value) in map(
-        plain_name, present
-    )
+    is_known = plain_name(value) in map(plain_name, present)
+    is_known |= column == "label" and is_standard(value)
     if "," in value and not is_known:
-        pieces = filter(None, map(str.strip, value.split(",")))
-        return [name for piece in pieces for name in _accepted(column, piece, present)]
+        pieces = _pieces(value)
+        return [name for piece in pieces for name in _accepted(column, piece, present, may_be_typo)]
     term = _terms(column, value)[0]
     accepted = [name for name in present if term in _terms(column, name)]
-    if not (accepted or is_known or column == "sex" or (column == "site" and parse_site(value))):
+    is_valid = accepted or is_known or column == "sex" or (column == "site" and parse_site(value))
+    if may_be_typo and not is_valid:
         hint = suggestion(value, present) if present else f"No case has a recorded {column}."
         raise UserError(f"No case has {column} {value!r}. {hint}")
     return accepted
@@ -141,8 +154,10 @@ def _age_matches(ages: np.ndarray, values: list[str]) -> np.ndarray:
     """Ranges are alternatives, but bounds narrow each other: `age>=40` and `age<60`."""
     ranges, bounds = [], []
     for value in (piece.strip() for text in values for piece in text.split(",")):
-        if found := _BOUND.fullmatch(f">={value[:-1]}" if value.endswith("+") else value):
+        if found := _BOUND.fullmatch(value):
             bounds.append(_COMPARISONS[found[1]](ages, float(found[2])))
+        elif found := re.fullmatch(rf"{_NUMBER}\+", value):
+            ranges.append(ages >= float(found[1]))
         elif (found := _RANGE.fullmatch(value)) and float(found[1]) <= float(found[2] or "inf"):
             ranges.append((ages >= float(found[1])) & (ages <= float(found[2] or found[1])))
         else:

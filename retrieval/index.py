@@ -19,7 +19,7 @@ from dermray.retrieval.filters import Filter, Where, distinct_values
 from dermray.retrieval.manifest import IndexManifest, Metric, read_index_manifest
 from dermray.retrieval.nearest import Nearest
 from dermray.retrieval.neighbors import Electorate, Neighbor, Vote
-from dermray.retrieval.segments import OpenSegment, all_records, damaged, digests
+from dermray.retrieval.segments import FACTS, OpenSegment, all_records, damaged, digests
 from dermray.retrieval.vectors import Vectors
 from dermray.storage import Location
 
@@ -66,7 +66,7 @@ class Index:
             compression.tuning if compression else None,
         )
         # Bound to the parts and not to `self`, so that dropping an Index unmaps it at once.
-        nearest, records = self._nearest, self.records
+        nearest, records = self._nearest, self.records.select(FACTS.names)
         self._subset = lru_cache(16)(lambda where: nearest.subset(where.matches(records)))
 
     def __len__(self) -> int:
@@ -241,9 +241,7 @@ def _open(folder: Location, earlier: Index | None) -> Index:
     while not earlier or earlier.version != manifest.commit:
         try:
             return Index(folder, manifest, earlier)
-        except (
-            FileNotFoundError
-        ) as error:  # a writer may have committed since the manifest was read
+        except FileNotFoundError as error:  # a writer may have committed meanwhile
             tried, manifest = manifest, read_index_manifest(folder)
             if tried.commit == manifest.commit:
                 raise damaged(error.filename or folder) from None
@@ -251,7 +249,10 @@ def _open(folder: Location, earlier: Index | None) -> Index:
 
 
 def _id(given: object) -> str | None:
-    is_id = isinstance(given, str | int | np.integer)  # pandas gives NaN for a missing one
+    # In a column of numbers with gaps, pandas gives 17.0 for 17, and NaN for a missing one.
+    if isinstance(given, float) and given.is_integer():
+        given = int(given)
+    is_id = isinstance(given, str | int | np.integer)
     return (str(given).strip().lower() or None) if is_id else None
 
 

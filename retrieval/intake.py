@@ -26,6 +26,7 @@ class Intake:
     revised: pa.Table  # DESCRIPTION
     revised_at: np.ndarray  # their positions in the index
     leaving: np.ndarray  # for each position, whether it goes
+    erased: Erased  # with the images turned away today, as later tables may not say whose they are
 
 
 def scan_rows(results: Results, columns: Sequence[str], rows: np.ndarray) -> Iterator[pa.Table]:
@@ -67,33 +68,44 @@ def scored_cases(
     columns = {name: facts[name] for name in facts.column_names}
     for name in METADATA.names:
         columns[name] = pc.coalesce(facts[name], rows[name])
-    is_relabelled = pc.not_equal(facts["label"], known["label"]).fill_null(False)
+    is_foreign = pc.not_equal(rows["origin"], known["origin"]).fill_null(False)
+    if not tables.labels:
+        # Where folders name the diagnoses, moving a file is how one is corrected.
+        is_moved = pc.and_not(pc.not_equal(rows["path"], known["path"]), is_foreign)
+        is_open = pc.or_kleene(known["label"].is_null(), is_moved)
+        for name, values in _from_folders(rows, classes).items():
+            columns[name] = pc.coalesce(columns[name], pc.if_else(is_open, values, None))
+    is_relabelled = pc.not_equal(columns["label"], known["label"]).fill_null(False)
     for name in FACTS.names:
         is_stale = is_relabelled if name in ("malignant", "confirmation") else False
         columns[name] = pc.coalesce(columns[name], pc.if_else(is_stale, None, known[name]))
-    if not tables.labels:
-        for name, values in _from_folders(rows, classes).items():
-            columns[name] = pc.if_else(known["label"].is_null(), values, columns[name])
     if facts["split"].null_count == len(facts):  # else the tables' split is meant, not the model's
         columns["split"] = pc.coalesce(columns["split"], rows["split"])
 
     # An image stays with the RESULTS that brought it first.
-    is_foreign = pc.not_equal(rows["origin"], known["origin"]).fill_null(False)
     for name in ("origin", "path", "image_id"):
         columns[name] = pc.if_else(is_foreign, known[name], rows[name])
     return pa.table(columns | {"digest": digest, "row": readable, "home": homes})
 
 
 def plan_intake(
-    results: Results, tables: Tables, where: Filter, stored: pa.Table, erased: Erased
+    results: Results,
+    tables: Tables,
+    where: Filter,
+    stored: pa.Table,
+    erased: Erased,
+    is_same_filter: bool,
 ) -> Intake:
     extra = [column for column in where.columns if column not in FACTS.names]
     cases = scored_cases(scored_rows(results), tables, results.spec.classes, extra, stored)
     digest, held = cases["digest"].to_numpy(), stored["digest"].to_numpy()
     is_erased = np.isin(digest, digest[erased.covers(cases)])  # one copy's patient is every copy's
-    qualified = np.flatnonzero(~is_erased & where.matches(cases))
     before = plain(stored.select(DESCRIPTION).take(cases["home"]))
-    chosen = _one_copy_each(cases, before, qualified)
+    is_held = pc.equal(cases["path"], before["path"]).fill_null(False).to_numpy()
+    qualified = np.flatnonzero(
+        ~is_erased & where.matches(cases, is_held if is_same_filter else None)
+    )
+    chosen = _one_copy_each(cases, is_held, qualified)
     for count, reason in [
         (len(results) - len(cases), "that could not be scored"),
         (int(is_erased.sum()), "erased with `index remove`"),
@@ -102,6 +114,7 @@ def plan_intake(
         if count:
             say(f"Left out {counted(count, 'image')} {reason}.")
 
+    erased = erased.with_images(cases.select(["digest"]).filter(is_erased))
     cases, before = cases.take(chosen), before.take(chosen)
     is_ours = pc.is_in(stored["origin"], pa.array([results.manifest.id])).to_numpy().astype(bool)
     revised = cases.filter(pc.and_(cases["home"].is_valid(), _differs(cases, before)))
@@ -110,6 +123,7 @@ def plan_intake(
         revised=revised.select(DESCRIPTION),
         revised_at=revised["home"].to_numpy(),
         leaving=(is_ours & ~_among(held, digest[chosen])) | _among(held, digest[is_erased]),
+        erased=erased,
     )
 
 
@@ -139,11 +153,10 @@ def _among(values: np.ndarray, others: np.ndarray) -> np.ndarray:
     return pc.is_in(pa.array(values), pa.array(others)).to_numpy(zero_copy_only=False)
 
 
-def _one_copy_each(cases: pa.Table, before: pa.Table, rows: np.ndarray) -> np.ndarray:
+def _one_copy_each(cases: pa.Table, is_held: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Of identical files, the one about which most is known; then the one that is indexed."""
     gaps = sum(cases[name].is_null().to_numpy().astype(np.int8) for name in FACTS.names)
-    is_other = pc.not_equal(cases["path"], before["path"]).fill_null(True).to_numpy()
-    ranked = rows[np.argsort((2 * gaps + is_other)[rows], kind="stable")]
+    ranked = rows[np.argsort((2 * gaps + ~is_held)[rows], kind="stable")]
     return np.sort(ranked[np.unique(cases["digest"].to_numpy()[ranked], return_index=True)[1]])
 
 

@@ -10,7 +10,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dermray.data.diagnoses import map_to_classes, plain_name
-from dermray.metrics import defined_mean, ratio
 from dermray.retrieval.index import Index
 from dermray.retrieval.neighbors import Neighbor
 
@@ -26,12 +25,11 @@ class Example:
 
 @dataclass(frozen=True)
 class Quality:
-    """Arrays have a value for each query. A figure that no query bears on is NaN.
+    """Arrays have a value for each query. NaN means that it lacks that kind of truth.
 
     A neighbour that is missing, or has no recorded diagnosis or tags, is a miss.
     """
 
-    k: int
     classes: tuple[str, ...]
     truth: np.ndarray  # the query's class, or -1
     votes: np.ndarray  # the class that the neighbours voted for, or -1
@@ -40,27 +38,6 @@ class Quality:
     chance_precisions: np.ndarray  # the same two, had the neighbours been drawn at random
     chance_tag_hits: np.ndarray
     examples: list[Example]
-
-    @property
-    def precision(self) -> float:
-        return float(defined_mean(self.precisions))
-
-    @property
-    def balanced_precision(self) -> float:
-        return self.class_mean(self.precisions)
-
-    @property
-    def tag_hit_rate(self) -> float:
-        return float(defined_mean(self.tag_hits))
-
-    @property
-    def vote_bmca(self) -> float:
-        return self.class_mean(self.votes == self.truth)
-
-    def class_mean(self, values: np.ndarray) -> float:
-        """The mean over classes of each class's mean."""
-        truth, values = self.truth[self.truth >= 0], values[self.truth >= 0]
-        return float(defined_mean(ratio(np.bincount(truth, values), np.bincount(truth))))
 
 
 def measure_quality(
@@ -118,7 +95,6 @@ def measure_quality(
         chance[class_of[label]] += count / len(index)
     chance_tags = _chance_of_sharing(index, tags)
     return Quality(
-        k=k,
         classes=names,
         truth=truth,
         votes=votes,

@@ -178,7 +178,11 @@ def _take_in(
     draft: Draft, results: Results, tables: Tables | None, where: Filter
 ) -> tuple[int, int, int]:
     """Returns how many cases were added, revised and removed."""
-    intake = plan_intake(results, tables or Tables(), where, draft.records, draft.erased)
+    is_same = draft.manifest.sources.get(results.manifest.id) == where.texts
+    erased = draft.erased
+    intake = plan_intake(results, tables or Tables(), where, draft.records, erased, is_same)
+    if intake.erased != erased:
+        draft.erased = intake.erased
     draft.manifest.sources = draft.manifest.sources | {results.manifest.id: where.texts}
     draft.revise(intake.revised_at, intake.revised)
     draft.drop(intake.leaving)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
+from typing import Any
 
 import faiss
 import numpy as np
@@ -90,7 +91,7 @@ def has_gpu() -> bool:
     return faiss.get_num_gpus() > 0
 
 
-def _knn_for(queries: int, count: int) -> Callable[..., tuple[np.ndarray, np.ndarray]]:
+def _knn_for(queries: int, count: int) -> Callable[..., Any]:
     """The GPU only proposes rows. Re-ranking is the CPU's, so the answers are the same."""
     if queries < _GPU_QUERIES or count > _GPU_MAX_K or not has_gpu():
         return faiss.knn

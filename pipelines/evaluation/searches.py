@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from dermray.errors import UserError
 from dermray.metrics import defined_mean, ratio
@@ -11,6 +13,7 @@ from dermray.pipelines.evaluation.figures import Estimate, Task
 from dermray.pipelines.evaluation.resampling import Resampler
 from dermray.pipelines.evaluation.sample import Sample
 from dermray.results import Results
+from dermray.retrieval.intake import scan_rows
 
 if TYPE_CHECKING:
     from dermray.retrieval.index import Index
@@ -95,9 +98,5 @@ def search_figures(task: Searches) -> tuple[dict[str, Estimate], None]:
 
 
 def _embeddings(results: Results, rows: np.ndarray) -> np.ndarray:
-    kept, start = [], 0
-    for part in results.scan(["embedding"]):
-        here = rows[(rows >= start) & (rows < start + len(part))] - start
-        kept.append(part["embedding"].take(here).combine_chunks().flatten().to_numpy())
-        start += len(part)
-    return np.concatenate(kept).reshape(len(rows), -1)
+    found = pa.concat_tables(scan_rows(results, ["embedding"], rows))["embedding"]
+    return pc.list_flatten(found).to_numpy().reshape(len(rows), -1)

@@ -122,6 +122,19 @@ def test_leaks_are_sought_between_the_splits_of_one_archive(tmp_path):
     assert (found.sides, links(found.leaks)) == (["train", "test"], {"a": ("same lesion", "b")})
 
 
+def test_folders_named_for_splits_are_sides(tmp_path):
+    photos = {"train/mel/a": photo(0), "train/nv/b": photo(1), "val/nv/c": photo(0)}
+    found = audit(scored(tmp_path, photos).results)
+    assert (found.sides, links(found.leaks)) == (["train", "validation"], {"c": ("identical", "a")})
+    assert found.leaks[0].labels_conflict
+
+
+def test_an_archive_of_unreadable_images_has_no_findings(tmp_path):
+    archive = Archive(tmp_path).score(["bad"], [[0] * 8], status=["error"], sha256=[None])
+    found = audit(archive.results, report=tmp_path / "audit.html")
+    assert (found.images, found.unreadable, found.identical) == (0, 1, [])
+
+
 def test_what_could_not_be_checked_is_not_reported_as_clean(tmp_path):
     archive = scored(tmp_path, {"a": photo(0)})
     archive.score(["bad"], [[0] * 8], status=["error"], sha256=[None])

@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import faiss
 import numpy as np
 import pytest
@@ -58,6 +60,24 @@ def test_an_index_changes_type_as_it_grows_and_shrinks(tmp_path):
     add_to_index(folder, archive.results)
     assert recall(open_index(folder), points[:500], queries) == 1
     assert not list(folder.glob("codes-*"))
+
+
+@pytest.mark.slow
+def test_an_add_reads_no_old_vectors_and_a_large_prune_tunes_again(tmp_path, monkeypatch):
+    points, _ = draw(1320, 1)
+    archive, folder = Archive(tmp_path, WIDTH), tmp_path / "index"
+    build_index(score(archive, points[:1200]), folder, metric="euclidean")
+    monkeypatch.setattr(draft, "tune", tune := Mock(wraps=draft.tune))
+    (old,) = folder.glob("_segments/*.vectors")
+    old.rename(tmp_path / "aside")  # from S3, reading it would mean downloading it
+    add_to_index(folder, score(archive, points[1200:], 1200))
+    (tmp_path / "aside").rename(old)
+    assert (open_index(folder).manifest.compression.rows, tune.call_count) == (1320, 0)
+    for first, calls in [(0, 0), (100, 1)]:  # due once 300 have come or gone
+        archive.prune([f"n{n}" for n in range(first, first + 100)])
+        add_to_index(folder, archive.results)
+        assert tune.call_count == calls
+    assert recall(open_index(folder), points, draw(100, 2)[0], np.arange(200, 1320)) >= 0.98
 
 
 @pytest.mark.slow

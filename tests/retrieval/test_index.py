@@ -94,6 +94,8 @@ def test_two_patients_lesion_1_are_two_lesions(tmp_path):
     assert ids(index.search(EAST, 2)[0]) == ["a", "b"]
     assert ids(index.search(EAST, 2, lesion_ids=["1"], patient_ids=["x"])[0]) == ["b"]
     assert ids(index.search(EAST, 2, lesion_ids=["1"])[0]) == []
+    from_pandas = index.search(on_circle(0, 0), 2, lesion_ids=np.array([1, np.nan]))
+    assert list(map(ids, from_pandas)) == [[], ["a", "b"]]
 
 
 def test_k_is_filled_behind_hundreds_of_the_patients_own_photos(tmp_path):
@@ -119,11 +121,13 @@ def test_k_is_filled_behind_hundreds_of_the_patients_own_photos(tmp_path):
         ("age=35", "d"),
         ("age=35-55", "de"),
         ("age=55+", "abce"),
+        ("age=0-40,60+", "abcd"),
         (["age>35", "age<70"], "e"),
         ("age=>=55", "abce"),
         ("tag=Ulcer", "ae"),
         ("confirmation=histopathology", "abe"),
         ("patient=p1", "abc"),
+        ("lesion=L2, l3", "cd"),
         ({"label": ["mel", "nv"], "sex": "male"}, "d"),
         ({"malignant": True, "age": 70}, "ab"),
     ],
@@ -137,6 +141,7 @@ def test_filters_mean_what_a_person_means(index, where, expected):
     [
         ({"where": "site"}, "COLUMN=VALUE"),
         ({"where": "sight=face"}, "Did you mean 'site'"),
+        ({"where": "key=1"}, "Cannot filter on 'key'"),
         ({"where": "site=fase"}, "Did you mean 'face'"),
         ({"where": "tag=scal"}, "Did you mean 'scale'"),
         ({"where": "label=guess"}, "No case has label 'guess'"),
@@ -165,6 +170,20 @@ def test_the_vote_allows_for_how_common_each_diagnosis_is(index):
     vote = index.vote(index.search(on_circle(80), 3)[0])  # the only bcc, and both nevi
     assert (vote.label, vote.counts) == ("bcc", {"bcc": 1, "nv": 2})
     assert vote.shares == {"bcc": 0.5, "nv": 0.5}
+
+
+def test_choices_tags_and_the_vote_span_segments(tmp_path):
+    archive = Archive(tmp_path, width=2).score(["blank"], on_circle(1))
+    build_index(archive.results, tmp_path / "index")
+    for angle, (name, label, tags) in enumerate(
+        [("a", "nv", "scale"), ("b", "mel", "ulcer;crust"), ("c", "nv", "crust")], 2
+    ):
+        tables = archive.tables([name], label=[label], tags=[tags])
+        add_to_index(tmp_path / "index", archive.score([name], on_circle(angle)).results, tables)
+    index = open_index(tmp_path / "index")
+    assert (index.choices["label"], index.label_counts) == (["mel", "nv"], {"nv": 2, "mel": 1})
+    assert ids(index.search(EAST, where="tag=crust")[0]) == ["b", "c"]
+    assert index.vote(index.search(EAST, 3)[0]).shares == pytest.approx({"mel": 2 / 3, "nv": 1 / 3})
 
 
 def test_a_query_from_another_model_is_refused(index, archive, tmp_path):

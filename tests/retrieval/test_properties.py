@@ -7,7 +7,7 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -149,7 +149,13 @@ def test_an_index_agrees_with_brute_force(monkeypatch, exact_cases):
     thorough = nearest.Tuning(probes=1000, depth=4, recall=1)
     monkeypatch.setattr(draft, "tune", tune := Mock(return_value=thorough))
     options = settings(
-        max_examples=12, stateful_step_count=12, deadline=None, derandomize=True, database=None
+        max_examples=12,
+        stateful_step_count=12,
+        deadline=None,
+        derandomize=True,
+        database=None,
+        phases=[Phase.generate],  # shrinking a failure would go on in silence for minutes
+        suppress_health_check=[HealthCheck.too_slow],
     )
     run_state_machine_as_test(IndexAndDictionary, settings=options)
     assert tune.called == (exact_cases == 64)

@@ -93,6 +93,11 @@ def test_add_drops_what_was_pruned_from_that_results_alone(archive, index, tmp_p
     assert "ann-3" in held(index)
 
 
+def test_results_that_were_pruned_to_nothing_empty_the_index(archive, index):
+    archive.prune(NAMES)
+    assert add_to_index(index, archive.results).cases == 0
+
+
 def test_a_changed_file_replaces_its_vector(archive, index):
     add_to_index(index, archive.score(["cat-1"], VECTORS[:1], sha256=[sha256_of("new")]).results)
     assert len(held(index)) == 6
@@ -119,6 +124,29 @@ def test_a_build_can_choose_by_any_column_of_the_tables(archive, tmp_path):
     assert held(tmp_path / "index").keys() == {"ann-1", "ann-2"}
     with pytest.raises(UserError, match="consent"):
         add_to_index(tmp_path / "index", archive.results)
+
+
+def test_a_table_of_changes_drops_only_the_cases_that_it_rules_out(archive, tmp_path):
+    tables = archive.tables(NAMES, label=LABELS, consent=["yes"] * 3 + ["no"] * 3)
+    build_index(archive.results, index := tmp_path / "index", tables, where="consent=yes")
+    archive.score(["new", "unasked"], VECTORS[6:8])
+    add_to_index(index, archive.results, archive.tables(["new"], label=["nv"], consent=["yes"]))
+    assert held(index).keys() == {"ann-1", "ann-2", "ann-3", "new"}
+    add_to_index(index, archive.results, archive.tables(["ann-3"], label=["nv"], consent=["no"]))
+    assert held(index).keys() == {"ann-1", "ann-2", "new"}
+    tables = archive.tables(["new"], label=["nv"], ward=["east"])
+    add_to_index(index, archive.results, tables, where="ward=east")
+    assert held(index).keys() == {"new"}
+
+
+def test_a_file_moved_to_another_folder_takes_its_diagnosis(tmp_path):
+    archive = Archive(tmp_path).score(["nv/a", "nv/b", "mel/c"], VECTORS[:3])
+    build_index(archive.results, index := tmp_path / "index")
+    add_to_index(index, archive.results, archive.tables(["b"], label=["bcc"]))
+    archive.prune(["nv/a"])
+    add_to_index(index, archive.score(["mel/a"], VECTORS[:1], sha256=[sha256_of("nv/a")]).results)
+    labels = {name: (case.label, case.malignant) for name, case in held(index).items()}
+    assert labels == {"a": ("mel", True), "b": ("bcc", True), "c": ("mel", True)}
 
 
 def test_folders_give_labels_only_where_they_name_a_diagnosis(tmp_path):
@@ -204,6 +232,23 @@ def test_add_brings_back_nothing_that_was_erased(archive, index, what, gone):
     assert held(index).keys() == {*NAMES, *names} - gone
 
 
+def test_a_later_photo_of_an_erased_patient_stays_out_without_its_table(archive, index):
+    remove_from_index(index, patients="patient-ann")
+    archive.score(["later"], VECTORS[6:7])
+    add_to_index(index, archive.results, archive.tables(["later"], patient_id=["patient-ann"]))
+    add_to_index(index, archive.results)
+    assert held(index).keys() == {"bob-1", "bob-2", "cat-1"}
+
+
+def test_erasing_a_patient_spares_anothers_lesion_of_the_same_id(tmp_path):
+    archive = Archive(tmp_path)
+    archive.score(["a", "b", "c"], VECTORS[:3], lesion_id=["1"] * 3, patient_id=["p", None, "q"])
+    build_index(archive.results, index := tmp_path / "index")
+    remove_from_index(index, patients="p")
+    add_to_index(index, archive.results)
+    assert held(index).keys() == {"c"}
+
+
 def test_a_case_that_turns_out_to_be_an_erased_patients_leaves(archive, index):
     remove_from_index(index, patients="patient-ann")
     add_to_index(index, archive.score(["cat-1"], VECTORS[5:6], patient_id=["patient-ann"]).results)
@@ -267,8 +312,8 @@ dermray.remove_from_index(sys.argv[1], patients="patient-ann")
 @pytest.mark.slow
 @pytest.mark.parametrize(("moment", "cases"), [("commit", 6), ("clearing up", 3)])
 def test_a_killed_writer_leaves_the_old_index_or_the_new(archive, index, moment, cases):
-    killed = subprocess.run([sys.executable, "-c", KILLED_AT, os.fspath(index), moment])
-    assert killed.returncode == -signal.SIGKILL
+    command = [sys.executable, "-c", KILLED_AT, os.fspath(index), moment]
+    assert subprocess.run(command, timeout=600).returncode == -signal.SIGKILL
     assert len(held(index)) == cases
     assert add_to_index(index, archive.results).cases == cases
     assert len(files(index / "_segments")) == 3
