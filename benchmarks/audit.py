@@ -80,7 +80,8 @@ def report_wrong_labels(results, tables, scratch):
     for lesion in chosen:
         own = cases["label"][lesions == lesion].iloc[0]
         cases.loc[lesions == lesion, "label"] = random.choice(sorted({*cases["label"]} - {own}))
-    cases.drop(columns="split").to_parquet(scratch / "wrong.parquet")
+    table = cases.drop(columns="split").dropna(axis=1, how="all")
+    table.to_parquet(scratch / "wrong.parquet", index=False)
     found = dermray.audit(results, dermray.Tables(labels=scratch / "wrong.parquet"))
     doubted = cases["path"].isin([doubt.image.path for doubt in found.doubtful_labels])
     for name, rows in [("given a wrong label", True), ("left as they were", False)]:

@@ -1,14 +1,16 @@
 """The index as it grows to a million cases, beside FAISS's flat, IVF-flat and HNSW indexes.
 
-    python -m benchmarks.retrieval RESULTS [--sizes 100000 300000 1000000] [--scratch DIR]
+    python -m benchmarks.retrieval RESULTS [--sizes 100000 300000 1000000] [--hnsw-at N]
 
 The embeddings of RESULTS come first, but for 500 that are kept back as queries. The rest are drawn
 from a Gaussian mixture fitted to them. Thumbnails are real ones, repeated; records are made up.
+HNSW is slow to build, so it is compared at the smallest size unless --hnsw-at names another.
 It needs Linux, 8 GB of memory and 15 GB of scratch space.
 """
 
 import argparse
 import multiprocessing
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -29,6 +31,7 @@ from dermray.retrieval.index import open_index
 from dermray.storage import Location
 
 K, QUERIES, ADDED, COMPONENTS, ROUNDS = 10, 500, 1000, 16, 3
+MOST_EFFORT = 1024  # a peer that needs more is shown with the lower recall that it reaches
 LABELS = ["nv", "mel", "bkl", "bcc", "akiec", "vasc", "df"]
 FILTERS = ["sex=female", "label=mel", "label=df", ("label=df", "site=face", "age=40-45")]
 
@@ -38,7 +41,7 @@ def draw_like(real, count, random):
     from sklearn.cluster import KMeans
 
     clusters = KMeans(COMPONENTS, n_init=1, random_state=0).fit(real)
-    offsets = real - clusters.cluster_centers_[clusters.labels_]
+    offsets = real.astype(float) - clusters.cluster_centers_[clusters.labels_]
     pooled = np.cov(offsets.T) + 1e-9 * np.eye(real.shape[1])
     components = np.append(clusters.labels_, random.choice(clusters.labels_, count - len(real)))
     vectors = np.empty((count, real.shape[1]), np.float32)
@@ -158,8 +161,9 @@ def peer(description, vectors, queries, truth, target):
         while high is None or high - low > max(1, high // 20):
             effort = max(16, 2 * low) if high is None else (low + high) // 2
             faiss.ParameterSpace().set_index_parameter(index, knob, effort)
-            reached = effort >= 2048 or recall(index.search(queries, K)[1], truth) >= target
+            reached = recall(index.search(queries, K)[1], truth) >= target
             low, high = (low, effort) if reached else (effort, high)
+            high = low if low >= MOST_EFFORT else high
         faiss.ParameterSpace().set_index_parameter(index, knob, high)
         setting = f", {knob} {high}"
     return index, description + setting, seconds, megabytes
@@ -168,6 +172,7 @@ def peer(description, vectors, queries, truth, target):
 def compare(index, vectors, queries, truth, peers):
     """Ours gives case records and the peers bare ids. Each round times ours, then the peer."""
     ours = recall(numbers(index.search(queries, K)), truth)
+    print(f"\nAt {len(vectors):,} cases our recall@10 is {ours:.3f}.")
     print(
         "\n| Peer | Recall@10 | Build, s | Memory, MB | Median, ms | Queries/s, batched "
         "| Ours is faster by: one at a time | batched |\n" + "|---" * 8 + "|"
@@ -197,13 +202,12 @@ def compare(index, vectors, queries, truth, peers):
         print(
             f"| {label} | {recall(other.search(queries, K)[1], truth):.3f} | {seconds:.0f} "
             f"| {megabytes:,.0f} | {median:.2f} | {len(queries) / batch:,.0f} "
-            f"| {ratios[0]} | {ratios[1]} |",
-            flush=True,
+            f"| {ratios[0]} | {ratios[1]} |"
         )
         del other
 
 
-def run(real, sizes, peers, scratch):
+def run(real, sizes, hnsw_at, scratch):
     random = np.random.default_rng(0)
     rows = real.read(["embedding", "thumbnail"]).drop_null()
     embeddings = pc.list_flatten(rows["embedding"]).to_numpy().reshape(len(rows), -1)
@@ -239,21 +243,26 @@ def run(real, sizes, peers, scratch):
         print(
             f"| {size:,} | {building:.0f} | {opening:.2f} | {median:.2f} | {slowest:.2f} "
             f"| {rate:,.0f} | {found:.3f} | {index.recall:.3f} | {memory:.0f} | {mapped:.0f} "
-            f"| {vectors[:size].nbytes / 1e6:,.0f} | {adding:.1f} | {written:.1f} |",
-            flush=True,
+            f"| {vectors[:size].nbytes / 1e6:,.0f} | {adding:.1f} | {written:.1f} |"
         )
+        if size == hnsw_at:  # an open index outlives its files, so this can wait until last
+            for_hnsw = index, vectors[:size], queries, truth
     print(f"\nAt {size:,} cases: {index.manifest.compression!r}")
     print(f"Erasing a patient: {timed(dermray.remove_from_index, folder, patients='P7')[0]:.1f} s")
     measure_filters(index, vectors, queries[:200])
-    compare(index, vectors[:size], queries, truth, peers)
+    compare(index, vectors[:size], queries, truth, ["ivf", "flat"])
+    compare(*for_hnsw, ["hnsw"])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results")
     parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 300_000, 1_000_000])
-    parser.add_argument("--peers", nargs="*", default=["flat", "ivf", "hnsw"])
+    parser.add_argument("--hnsw-at", type=int, help="one of the sizes")
     parser.add_argument("--scratch")
     given = parser.parse_args()
+    if (hnsw_at := given.hnsw_at or min(given.sizes)) not in given.sizes:
+        parser.error("--hnsw-at must be one of --sizes")
+    sys.stdout.reconfigure(line_buffering=True)
     with TemporaryDirectory(dir=given.scratch) as scratch:
-        run(open_results(given.results), sorted(given.sizes), given.peers, Path(scratch))
+        run(open_results(given.results), sorted(given.sizes), hnsw_at, Path(scratch))
