@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Any
 from unittest.mock import patch
 
 from dermray.errors import UserError
@@ -69,7 +70,7 @@ def require_visible(location: Location) -> None:
 
     if not location.is_local or not has_cluster():
         return
-    exists = ray.remote(num_cpus=0)(lambda path: path.exists())
+    exists: Any = ray.remote(num_cpus=0)(lambda path: path.exists())
     checks = {
         exists.options(
             scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=True)

@@ -147,10 +147,13 @@ class Location:
         if self.is_local:
             target.upload(self.url)
             return
-        if self.entry() is None:
-            raise FileNotFoundError(errno.ENOENT, "No such file", self.url)
-        with target._replacing() as temporary:
-            s3.download(self.url, str(temporary))
+        try:
+            with target._replacing() as temporary:
+                s3.download(self.url, str(temporary))
+        except StorageError:
+            if self.entry() is None:  # it is missing, or was deleted meanwhile
+                raise FileNotFoundError(errno.ENOENT, "No such file", self.url) from None
+            raise
 
     def delete(self) -> None:
         """Delete this file, if it exists."""

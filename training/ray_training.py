@@ -12,6 +12,7 @@ from typing import Any
 
 import ray
 import ray.train
+from ray.train.v2.api.config import RunConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.queue import Queue
 
@@ -51,7 +52,8 @@ def fit_on_ray(job: Job, workers: int | None, report: Report) -> Any:
     require_visible(job.examples.files[0].location)
     require_visible(job.out)
     scaling = plan_workers(resources(), workers)
-    threads = max(1, int(scaling.resources_per_worker["CPU"]))  # type: ignore[index]
+    share: Any = scaling.resources_per_worker
+    threads = max(1, share["CPU"])
     variables = _KEEP_FREED_MEMORY | {"OMP_NUM_THREADS": str(threads)}
     if not has_cluster() and os.uname().sysname == "Linux":
         variables["GLOO_SOCKET_IFNAME"] = "lo"
@@ -72,7 +74,7 @@ def fit_on_ray(job: Job, workers: int | None, report: Report) -> Any:
             _worker,
             train_loop_config={"job": ray.put(job), "events": events, "gpu": scaling.use_gpu},
             scaling_config=scaling,
-            run_config=ray.train.RunConfig(
+            run_config=RunConfig(
                 name=f"ray-{time.time_ns()}",
                 storage_path=storage,
                 storage_filesystem=filesystem,

@@ -218,7 +218,8 @@ class Predictor:
         probabilities = dict(zip(spec.classes, mean.tolist(), strict=False))
         label = max(probabilities, key=probabilities.__getitem__, default=None)
         confidences = mean[len(spec.classes) :]
-        limits = tag_thresholds(confidences, spec.tag_threshold) if spec.tag_threshold else []
+        rule = spec.tag_threshold
+        limits = tag_thresholds(confidences, rule) if rule else np.zeros(0)
         distances = [float(f(e)) for f, e in zip(self._novelties, embeddings, strict=False)]
         novelty = sum(distances) / len(distances) if distances else None
         if len(embeddings) > 1:

@@ -232,9 +232,11 @@ def test_a_killed_run_on_one_cpu_resumes_to_the_local_answers(
         time.sleep(0.01)
     family = run.children(recursive=True)
     run.send_signal(signal.SIGKILL)
-    _, alive = psutil.wait_procs([run, *family], timeout=60)
-    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+    run.wait()
     assert 0 < len(open_results(out)) < 120
 
     subprocess.run(["taskset", "-c", cpu, sys.executable, "-m", "dermray", *arguments], check=True)
     pd.testing.assert_frame_equal(stored(out), stored(tiny_results), atol=1e-5)
+    # Ray's two agents spend a minute trying to report the death before they follow.
+    _, alive = psutil.wait_procs(family, timeout=180)
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []

@@ -34,7 +34,7 @@ class _Request(NamedTuple):
 class TorchRuntime:
     def __init__(self, model: Model, backbone: BackboneSpec, device: str, precision: str) -> None:
         self._network = load_backbone(model, backbone).to(device)
-        self._network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._network.to(memory_format=torch.channels_last)
         self._device, self._precision = device, precision
         self.capacity = 4 if device == "cpu" else 64
         self._waiting: SimpleQueue[_Request] = SimpleQueue()
