@@ -24,7 +24,7 @@ will give one of them for anything. The backbone is Meta's DINOv2 (Apache-2.0), 
 model hub and checked by hash.
 
 Rebuild it with `python -m benchmarks.starter IMAGES HAM10000_metadata.csv OUT`."""
-SETTINGS = {"minutes": 40, "compact": True, "photos": "dermoscopy of one lesion", "notes": NOTES}
+SETTINGS = {"minutes": 60, "compact": True, "photos": "dermoscopy of one lesion", "notes": NOTES}
 
 
 def split_of(lesion_id):
