@@ -9,11 +9,14 @@ Both start their own servers on loopback, with EfficientNet-B4 unless given a mo
 import asyncio
 import io
 import itertools
+import random
+import shutil
 import socket
 import sys
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -28,8 +31,9 @@ import dermray
 from benchmarks.explaining import spread
 from benchmarks.models import timing_model
 from benchmarks.scoring import processor
+from dermray.model.runtimes import usable_cores
 
-app = typer.Typer(help=__doc__, add_completion=False)
+app = typer.Typer(help=__doc__, add_completion=False, pretty_exceptions_enable=False)
 
 
 @app.command(hidden=True)
@@ -66,21 +70,29 @@ def server(*arguments):
         command = [sys.executable, "-m", *map(str, arguments), "--port", str(port)]
         process = psutil.Popen(command, stdout=log, stderr=log)
         try:
-            while not answers(url, blank.getvalue()):
-                if process.poll() is not None:
-                    log.seek(0)
-                    raise SystemExit(log.read())
-                time.sleep(0.2)
+            until_answering(url, blank.getvalue(), process)
             yield process, url
+        except Exception:
+            log.seek(0)
+            print(log.read()[-4000:], file=sys.stderr)
+            raise
         finally:
             if process.poll() is None:
                 process.terminate()
                 process.wait()
 
 
-def answers(url, image):
-    with suppress(requests.ConnectionError):
-        return requests.post(f"{url}/v1/classify", files={"image": image}).ok
+def until_answering(url, image, process):
+    """The statuses that came before the first answer."""
+    statuses, deadline = Counter(), time.monotonic() + 180
+    while process.poll() is None and time.monotonic() < deadline:
+        with suppress(requests.ConnectionError):
+            reply = requests.post(f"{url}/v1/classify", files={"image": image}, timeout=120)
+            if reply.ok:
+                return statuses
+            statuses[reply.status_code] += 1
+        time.sleep(0.2)
+    raise RuntimeError(f"{url} gave no answer, only {statuses}")
 
 
 def seconds_for(url, image, views):
@@ -90,71 +102,72 @@ def seconds_for(url, image, views):
 
 
 @app.command()
-def latency(photos: Path, model: str = "", views: str = "10", count: int = 12):
+def latency(photos: Path, model: str = "", views: str = "10", count: int = 6):
     """One request at a time, the servers taking turns. The peer always spends ten views."""
-    model, times = model or timing_model(), []
+    model, files = model or timing_model(), _jpegs(photos)[:count]
     print(f"{processor()}; {model}; views {views}")
     with tempfile.TemporaryDirectory() as scratch:
-        dermray.score(photos, model, f"{scratch}/results", views=1, engine="local")
+        (indexed := Path(scratch, "photos")).mkdir()
+        for file in _jpegs(photos)[-14:]:
+            shutil.copy(file, indexed)
+        dermray.score(indexed, model, f"{scratch}/results", views=1, engine="local")
         dermray.build_index(f"{scratch}/results", index := f"{scratch}/index")
         with (
             server("dermray", "serve", "--model", model, "--index", index) as (_, ours),
             server("benchmarks.serving", "stock", model) as (_, peer),
         ):
             urls = [peer, f"{ours}/v1/classify", f"{ours}/v1/analyze"]
-            for image in itertools.islice(itertools.cycle(_read(photos)), count + 1):
-                times.append([seconds_for(url, image, views) for url in urls])
-    theirs, classify, analyze = np.transpose(times[1:])
+            seconds_for(urls[-1], files[0].read_bytes(), "1")  # the other two are warm already
+            times = [[seconds_for(url, file.read_bytes(), views) for url in urls] for file in files]
+    theirs, classify, analyze = np.transpose(times)
     for name, seconds in [("stock", theirs), ("classify", classify), ("analyze", analyze)]:
-        print(f"{name}, ms: {spread(1000 * seconds, 0)}")
+        print(f"{name}, ms: {spread(1000 * seconds, 0)}; mean {1000 * seconds.mean():.0f}")
     print(f"classify / stock: {spread(classify / theirs, 3)}")
     print(f"analyze / classify: {spread(analyze / classify)}")
 
 
 @app.command()
-def load(photos: Path, model: str = "", views: str = "10", count: int = 42, seconds: int = 40):
+def load(photos: Path, model: str = "", views: str = "10", count: int = 14, seconds: int = 30):
     """The rate beside the batch job's; then ten times that, a tenth of it broken; then a kill."""
-    model, images = model or timing_model(), _read(photos)
+    model, images = model or timing_model(), [file.read_bytes() for file in _jpegs(photos)]
     print(f"{processor()}; {model}; views {views}")
+    batch_rate = _batch_timer(photos, model, views)
     with server("dermray", "serve", "--model", model) as (process, url):
         route = f"{url}/v1/classify"
-        rates = [
-            (
-                _batch_rate(photos, model, views, count),
-                asyncio.run(_rate(route, images, views, count)),
-            )
-            for _ in range(3)
-        ]
+        # Two photos at once start the second decoder, which a lone one does not.
+        batch_rate(2), served_rate(route, images, views, 2)
+        rates = [(batch_rate(count), served_rate(route, images, views, count)) for _ in range(3)]
         batch, served = np.transpose(rates)
         print(f"images a second: score {spread(batch)}, HTTP {spread(served)}")
         print(f"HTTP / score: {spread(served / batch)}")
 
-        before = [seconds_for(route, image, views) for image in images[:5]]
-        pace = 10 * np.median(served)
-        replies, memory = asyncio.run(_overload(route, images, views, pace, seconds, process))
-        after = [seconds_for(route, image, views) for image in images[:5]]
-        print(f"{pace:.0f} requests a second for {seconds} s: {Counter(s for s, _ in replies)}")
-        for status in (200, 503):
-            if waits := [wait for given, wait in replies if given == status]:
-                print(f"  seconds to a {status}: {spread(waits, 3)}")
+        before = [seconds_for(route, image, views) for image in images[:3]]
+        pace = 10 * float(np.median(served))
+        replies, memory = asyncio.run(overload(route, images, views, pace, seconds, process))
+        after = [seconds_for(route, image, views) for image in images[:3]]
+        print(f"{pace:.0f} requests a second for {seconds} s:")
+        for outcome, number in Counter(reply[:2] for reply in replies).most_common():
+            waits = [reply[2] for reply in replies if reply[:2] == outcome]
+            print(f"  {number} {outcome[0]} uploads got {outcome[1]} in {spread(waits, 3)} s")
         print(f"  GB in all processes, from start to end: {' '.join(f'{gb:.2f}' for gb in memory)}")
         print(f"  seconds for a lone request: before {spread(before)}, after {spread(after)}")
 
-        family = [one for one in process.children(recursive=True) if one.status() != "zombie"]
-        for replica in [one for one in family if "ModelReplica" in str(one.cmdline())]:
+        for replica in (replicas := replicas_of(process)):
             replica.kill()
         killed = time.monotonic()
-        while not answers(url, images[0]):
-            time.sleep(0.1)
-        print(f"answering again {time.monotonic() - killed:.1f} s after its replicas were killed")
+        refusals = until_answering(url, images[0], process)
+        print(
+            f"killed {len(replicas)} replica(s): answering again in "
+            f"{time.monotonic() - killed:.1f} s, with {refusals.total()} requests refused"
+        )
 
 
-def _read(photos):
-    return [path.read_bytes() for path in sorted(photos.glob("*.jpg"))]
+def _jpegs(photos):
+    return sorted(photos.glob("*.jpg"))
 
 
-def _batch_rate(photos, model, views, count):
-    """The batch job's own shard function, warm, with none of its start-up, Ray or writing."""
+def _batch_timer(photos, model, views):
+    """Times the batch job's own shard function, with none of its start-up, Ray or writing."""
     from dermray.data.sources import open_sources
     from dermray.pipelines.changes import with_metadata
     from dermray.shards import ShardScorer
@@ -162,50 +175,70 @@ def _batch_rate(photos, model, views, count):
     scorer = ShardScorer(dermray.load(model), views)
     with open_sources([photos], columns={}) as listing:
         listing = with_metadata(listing, dermray.Tables())
-        scorer(listing.slice(0, 1))
+
+    def rate(count):
         started = time.perf_counter()
         scorer(listing.take(np.arange(count) % len(listing)))
+        return count / (time.perf_counter() - started)
+
+    return rate
+
+
+def served_rate(url, images, views, count):
+    """Replies a second, to enough callers to keep the cores busy but not to fill the queue."""
+    started, chosen = time.perf_counter(), itertools.islice(itertools.cycle(images), count)
+    with ThreadPoolExecutor(max(4, usable_cores())) as callers:
+        list(callers.map(lambda image: seconds_for(url, image, views), chosen))
     return count / (time.perf_counter() - started)
 
 
-async def _post(session, url, image, views):
-    form, started = aiohttp.FormData({"views": views}), time.perf_counter()
-    form.add_field("image", image, filename="photo.jpg")
-    try:
-        async with session.post(url, data=form) as reply:
-            await reply.read()
-            return reply.status, time.perf_counter() - started
-    except aiohttp.ClientError as error:
-        return type(error).__name__, time.perf_counter() - started
+async def overload(url, images, views, pace, seconds, process):
+    """Requests arrive on time, whether or not earlier ones have been answered.
 
-
-async def _rate(url, images, views, count):
-    """Successful replies a second, with four callers for each core."""
-    connections = aiohttp.TCPConnector(limit=4 * psutil.cpu_count())
-    async with aiohttp.ClientSession(connector=connections) as session:
-        started, chosen = time.perf_counter(), itertools.islice(itertools.cycle(images), count)
-        replies = await asyncio.gather(*(_post(session, url, image, views) for image in chosen))
-    return sum(status == 200 for status, _ in replies) / (time.perf_counter() - started)
-
-
-async def _overload(url, images, views, pace, seconds, process):
-    """Requests arrive on time, whether or not earlier ones have been answered."""
+    Gives each one's kind, status and seconds, and the server's gigabytes along the way.
+    """
     tasks, memory, total = [], [], round(pace * seconds)
+    # At random: every tenth could keep step with the places that come free in the queue.
+    broken = set(random.Random(0).sample(range(total), total // 10))
+
+    async def post(kind, image):
+        form, sent = aiohttp.FormData({"views": views}), time.perf_counter()
+        form.add_field("image", image, filename="photo.jpg")
+        try:
+            async with session.post(url, data=form) as reply:
+                await reply.read()
+                return kind, reply.status, time.perf_counter() - sent
+        except aiohttp.ClientError as error:
+            return kind, type(error).__name__, time.perf_counter() - sent
+
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         started = time.perf_counter()
         for number, image in zip(range(total), itertools.cycle(images)):
             await asyncio.sleep(started + number / pace - time.perf_counter())
-            if number % 10 == 9:
+            if number in broken:
                 image = [image[: len(image) // 2], image[::-1], b""][number % 3]
-            tasks.append(asyncio.create_task(_post(session, url, image, views)))
-            if number % (total // 5) == 0 or number == total - 1:
+            tasks.append(asyncio.create_task(post("broken" if number in broken else "good", image)))
+            if number % (total // 5 + 1) == 0 or number == total - 1:
                 memory.append(asyncio.create_task(asyncio.to_thread(_gigabytes, process)))
         return await asyncio.gather(*tasks), await asyncio.gather(*memory)
 
 
+def _family(process, attribute):
+    """Each living process of a server, with that attribute. Ray's workers come and go."""
+    for member in [process, *process.children(recursive=True)]:
+        with suppress(psutil.Error):
+            if member.status() != psutil.STATUS_ZOMBIE:
+                yield member, getattr(member, attribute)()
+
+
+def replicas_of(process):
+    return [
+        one for one, words in _family(process, "cmdline") if "ModelReplica" in "".join(words[:1])
+    ]
+
+
 def _gigabytes(process):
-    family = [one for one in process.children(recursive=True) if one.status() != "zombie"]
-    return sum(one.memory_full_info().pss for one in [process, *family]) / 1e9
+    return sum(memory.pss for _, memory in _family(process, "memory_full_info")) / 1e9
 
 
 if __name__ == "__main__":

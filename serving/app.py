@@ -84,7 +84,7 @@ async def metrics(service: Served) -> Response:
 
 
 async def _mistake(_request: Request, error: UserError) -> Response:
-    status = _STATUSES.get(type(error), 422)
+    status = next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 422)
     cause = f"The upload cannot be read: {error}." if isinstance(error, ImageError) else str(error)
     return JSONResponse({"detail": cause}, status, {"Retry-After": "5"} if status == 503 else None)
 

@@ -24,23 +24,29 @@ class Backlog:
 
     def __init__(self) -> None:
         self.depth = 0
-        self._gaps: deque[float] = deque(maxlen=32)  # busy seconds from one answer to the next
+        self._views = 0  # work is counted in views, as one request can cost 64 times another
+        # Of the last answers: the busy seconds since the one before, and the views asked for.
+        self._gaps: deque[float] = deque(maxlen=32)
+        self._sizes: deque[int] = deque(maxlen=32)
         self._last_answer = 0.0
 
     def require_room(self) -> None:
-        wait = self.depth * sum(self._gaps) / max(len(self._gaps), 1)
+        wait = self._views * sum(self._gaps) / max(sum(self._sizes), 1)
         if self.depth >= (_ALWAYS_ADMITTED if wait > LONGEST_WAIT else _NEVER_MORE_THAN):
             raise unavailable("The queue is full.", LONGEST_WAIT / 2)
 
     @contextmanager
-    def place(self) -> Iterator[None]:
+    def place(self, views: int) -> Iterator[None]:
         self.require_room()
         joined = monotonic()
         self.depth += 1
+        self._views += views
         try:
             yield
         finally:
             self.depth -= 1
+            self._views -= views
         now = monotonic()
         self._gaps.append(now - max(joined, self._last_answer))
+        self._sizes.append(views)
         self._last_answer = now

@@ -1,10 +1,12 @@
 """The Ray Serve deployments: model replicas and, on a cluster, the ingress in front of them."""
 
+import asyncio
+
 import ray
 from fastapi import FastAPI
 from pydantic import BaseModel
 from ray import serve
-from ray.exceptions import RayActorError
+from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
@@ -49,20 +51,29 @@ class ModelReplica:
 
 def asking(replicas: DeploymentHandle) -> Replicas:
     async def ask(question: Question) -> Answer | UserError:
-        try:
-            return await replicas.remote(question)
-        except (RayActorError, RayServeException):
-            # Not tried again here: this very upload may be what killed the replica.
-            raise unavailable("The model is restarting.", 5) from None
+        # A second try hides the loss of a replica. No third: this upload may be what kills them.
+        for _ in range(2):
+            response = replicas.remote(question)
+            try:
+                return await response
+            except asyncio.CancelledError:
+                response.cancel()  # or the replica would work through what nobody waits for
+                raise
+            except RayTaskError:
+                raise
+            except (RayError, RayServeException):
+                continue
+        raise unavailable("The model is restarting.", 5)
 
     return ask
 
 
-# One, so that metrics and the queue are whole. It refuses overload itself, and in JSON.
+# One, so that metrics and the queue are whole, and on the head, which is never scaled away.
+# It refuses overload itself, and in JSON.
 @serve.deployment(
     num_replicas=1,
     max_ongoing_requests=10_000,
-    ray_actor_options={"num_cpus": 0},
+    ray_actor_options={"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},
     logging_config=QUIET,
 )
 @serve.ingress()

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Depends, File, Request, Response
 from fastapi.security import HTTPBearer
 
 from dermray.data.diagnoses import display_name
-from dermray.data.patient import SITES, Patient, parse_age, parse_sex, parse_site
+from dermray.data.patient import SITES, Patient
 from dermray.errors import UserError
 from dermray.model.folder import sha256
 from dermray.model.heatmaps import find_target, require_head
@@ -78,8 +78,7 @@ async def similar(form: Form, service: Served) -> schemas.Similar:
         raise UserError("This service has no index of cases. Start it with --index.")
     question = Question(await form.image.read(), views=1)
     answer = await service.answer(question, is_diagnosis=False)
-    found = await _found(form, question, answer, service)
-    return schemas.Similar(**found, model=answer.prediction.model)
+    return schemas.Similar(**_predicted(answer), **await _found(form, question, answer, service))
 
 
 @router.post("/explain", response_class=Response, responses={200: {"content": {"image/png": {}}}})
@@ -130,7 +129,7 @@ async def _question(
     form: schemas.Upload, service: Service, drawing: Drawing = "nothing"
 ) -> Question:
     """Mistakes in the form are found here, before the request takes a place in the queue."""
-    patient = Patient(parse_age(form.age), parse_sex(form.sex), parse_site(form.site))
+    patient = Patient.parse(form.age, form.sex, form.site)
     if form.target and drawing != "nothing":
         require_head(service.spec)
         find_target(service.spec, form.target)

@@ -21,6 +21,9 @@ def data_url(kind: str, data: bytes | None) -> str | None:
 
 Word = Annotated[str, Field(max_length=200)]
 Fingerprint = Annotated[str, _about("The model's fingerprint.", "3f9a1c0b7e5d2a64")]
+Unfamiliar = Annotated[
+    bool | None, _about("Unlike the training photos: do not trust the answer.", False)
+]
 _JPEG = "data:image/jpeg;base64,/9j/4AAQ..."
 
 
@@ -53,9 +56,7 @@ class Classification(BaseModel):
     ]
     tags: Annotated[list[str], _about("Lesion tags over their threshold.", ["Plaque"])]
     tag_confidences: Annotated[dict[str, float], _about("Of every tag.", {"Plaque": 0.72})]
-    unfamiliar: Annotated[
-        bool | None, _about("Unlike the training photos: do not trust the answer.", False)
-    ]
+    unfamiliar: Unfamiliar
     novelty: Annotated[float | None, _about("How unlike them. Over 1 is unfamiliar.", 0.6)]
     views: Annotated[int, _about("Views spent.", 2)]
     model: Fingerprint
@@ -94,6 +95,7 @@ class Similar(BaseModel):
     neighbors: Annotated[list[Case], _about("Nearest first, one for each lesion.")]
     vote: Annotated[Vote | None, _about("The neighbours' diagnosis, as a second opinion.")]
     index: Annotated[str | None, _about("The index's version. Null without an index.", "dr0195c2")]
+    unfamiliar: Unfamiliar
     model: Fingerprint
 
 

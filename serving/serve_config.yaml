@@ -1,6 +1,6 @@
 # dermray on a Ray cluster: serve deploy serving/serve_config.yaml
 #
-# Start Ray on every node with DERMRAY_TOKEN in its environment. Without it, the service refuses
+# Start Ray on the head node with DERMRAY_TOKEN in its environment. Without it, the service refuses
 # every caller from another machine.
 proxy_location: HeadOnly
 http_options:
@@ -23,6 +23,6 @@ applications:
         autoscaling_config:
           min_replicas: 1
           max_replicas: 8
-          target_ongoing_requests: 4
+          target_ongoing_requests: 2  # keep it under 4, at which a slow model's queue is full
           upscale_delay_s: 10
           downscale_delay_s: 300

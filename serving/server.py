@@ -51,8 +51,10 @@ def serve(
         # Entered before the HTTP server, so that requests in progress finish before Ray stops.
         ray_stack = stack.enter_context(ExitStack())
         stack.enter_context(answering_http(service, token, listener))
+        import ray  # slow, so after the probes have opened
+
         device = None
-        if has_cluster():
+        if is_shared := has_cluster() or ray.is_initialized():
             ray_stack.enter_context(ray_session())
             device = "cuda" if resources().gpus else "cpu"
         backend = choose_backend(opened, runtime, precision, device)
@@ -61,7 +63,10 @@ def serve(
             earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
             ray_stack.callback(signal.signal, signal.SIGTERM, earlier)
         address, port = listener.getsockname()[:2]
-        service.replicas = ray_stack.enter_context(_replicas(opened, backend, f"dermray-{port}"))
+        name = f"dermray-{port}"
+        if is_shared:  # a private Ray takes its replicas with it
+            ray_stack.callback(_withdraw, name)
+        service.replicas = _deploy(opened, backend, name)
         while service.backend is None:
             time.sleep(0.05)
         say(
@@ -100,8 +105,7 @@ def answering_http(service: Service, token: str | None, listener: socket.socket)
         thread.join()
 
 
-@contextmanager
-def _replicas(model: Model, backend: Backend, name: str) -> Iterator[Replicas]:
+def _deploy(model: Model, backend: Backend, name: str) -> Replicas:
     """A replica for each GPU, or as few as use one machine's cores."""
     import ray
     from ray import serve
@@ -117,13 +121,26 @@ def _replicas(model: Model, backend: Backend, name: str) -> Iterator[Replicas]:
         cpus, gpus = cores // count, 0
     say(f"Running {backend}, on {counted(count, 'replica')} with {counted(cpus, 'CPU')}.")
     deployment = ModelReplica.options(  # type: ignore[attr-defined]
-        num_replicas=count, ray_actor_options={"num_cpus": cpus, "num_gpus": gpus}
+        num_replicas=count,
+        ray_actor_options={"num_cpus": cpus, "num_gpus": gpus},
+        max_constructor_retry_count=1,  # only at the start: a lost replica is retried without end
     )
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     serve.start(proxy_location="Disabled", logging_config=QUIET)
     application = deployment.bind(ray.put(backend.portable(model)), backend)
     try:
-        yield asking(serve.run(application, name=name, route_prefix=None))
-    finally:
-        if has_cluster():  # a private Ray takes its replicas with it
-            serve.delete(name)
+        return asking(serve.run(application, name=name, route_prefix=None))
+    except RuntimeError as error:  # which names no cause
+        failed = serve.status().applications[name].deployments["ModelReplica"]
+        cause = failed.message.strip().rpartition("\n")[2] or str(error)
+        raise UserError(f"The model did not start. {cause}") from None
+
+
+def _withdraw(name: str) -> None:
+    from ray import serve
+
+    if name in serve.status().applications:
+        serve.delete(name)
+    # Left running without proxies, Serve would give a later `serve deploy` no HTTP.
+    if not (status := serve.status()).applications and not status.proxies:
+        serve.shutdown()

@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from dermray.console import counted, say
 from dermray.errors import UserError
 from dermray.model.folder import Model
+from dermray.model.views import FULL_VIEWS
 from dermray.serving.answering import Answer, Question, blank_question
 from dermray.serving.backlog import Backlog, unavailable
 from dermray.serving.metrics import Metrics
@@ -20,7 +21,8 @@ if TYPE_CHECKING:
 
 Replicas = Callable[[Question], Awaitable[Answer | UserError]]
 
-_ANSWER_SECONDS = 60  # long enough for a replica to be replaced
+_ANSWER_SECONDS = 90  # long enough to replace a replica, or to give up on a decoder that hangs
+_ADAPTIVE_VIEWS = 3  # about what a stopping rule spends
 _INDEX_CHECK_SECONDS = 1
 
 
@@ -44,7 +46,8 @@ class Service:
 
     async def answer(self, question: Question, is_diagnosis: bool = True) -> Answer:
         started = time.perf_counter()
-        with self.backlog.place():
+        auto = _ADAPTIVE_VIEWS if self.spec.stopping else FULL_VIEWS
+        with self.backlog.place(auto if question.views == "auto" else question.views):
             answer = await self._ask(question)
         self.metrics.count_answer(answer, time.perf_counter() - started, is_diagnosis)
         return answer
@@ -72,8 +75,8 @@ class Service:
             if self.replicas:
                 with suppress(HTTPException):
                     await self._ask(blank_question(1))
-                    with self.backlog.place():  # which gives the queue its first timing
-                        backend = (await self._ask(blank_question("auto"))).backend
+                    with self.backlog.place(FULL_VIEWS):  # which gives the queue its first timing
+                        backend = (await self._ask(blank_question(FULL_VIEWS))).backend
                     self.metrics.model.info({"model": self.spec.fingerprint, "backend": backend})
                     self.backend = backend
 

@@ -3,13 +3,15 @@
 const VIEWS = 10; // the paper's count; with fewer, the heat map would miss the photo's edges
 const CASES = 6;
 const LISTED = 8;
+const RETRIES = 12; // a minute of warming up
 const FILTERS = { label: "Diagnosis", confirmation: "Confirmed by", tags: "Tag", site: "Site", sex: "Sex" };
 const AGES = ["0-29", "30-49", "50-69", "70+"];
 
 const $ = (id) => document.getElementById(id);
 let model, file, analysis;
 let target = "";
-let pending = new AbortController();
+let changes = 0;
+let isCurrent = false; // whether `analysis` is of this photo, patient and target
 
 function element(tag, className, ...children) {
   const node = document.createElement(tag);
@@ -29,13 +31,19 @@ function report(problem = "") {
   if (problem) $("problem").scrollIntoView({ block: "nearest" });
 }
 
-async function call(route, options = {}) {
+async function call(route, options = {}, retries = RETRIES) {
   const token = sessionStorage.getItem("token");
   const headers = token ? { Authorization: `Bearer ${token}` } : {};
   const response = await fetch(`v1/${route}`, { ...options, headers }).catch(() => {
     throw new Error("The service cannot be reached.");
   });
   if (response.ok) return response.json();
+  const seconds = Number(response.headers.get("Retry-After"));
+  if (seconds && retries) {
+    $("status").textContent = "Waiting for the service…";
+    await new Promise((resume) => setTimeout(resume, 1000 * seconds));
+    return call(route, options, retries - 1);
+  }
   const { detail } = await response.json().catch(() => ({}));
   if (response.status === 401 && !detail?.includes("DERMRAY_TOKEN")) {
     $("sign-in").hidden = false;
@@ -58,7 +66,7 @@ async function start() {
   $("sign-in").hidden = true;
   describeModel();
   offerFilters();
-  if (file) analyze();
+  analyze();
 }
 
 function describeModel() {
@@ -102,33 +110,44 @@ function choose(chosen) {
   if (!chosen || !model) return;
   [file, target] = [chosen, ""];
   show(null); // the last photo's answer must never stand beside this one
+  $("filters").reset(); // or its filter would pass for a finding about this one
   analyze();
 }
 
-async function analyze() {
-  if (!file) return;
-  pending.abort();
-  const { signal } = (pending = new AbortController());
+function analyze() {
+  isCurrent = false;
+  refresh();
+}
+
+// One request at a time: arrow keys change a list at each step, and would fill the service's queue.
+async function refresh() {
+  changes += 1;
+  if (!file || $("workspace").ariaBusy === "true") return;
+  $("workspace").ariaBusy = "true";
+  report();
+  let asked, result, problem;
+  do {
+    asked = changes;
+    $("status").textContent = "Looking…";
+    [result, problem] = await request().then((reply) => [reply, ""], (error) => [null, error.message]);
+  } while (asked !== changes);
+  $("workspace").ariaBusy = "false";
+  isCurrent = Boolean(result);
+  show(result && { ...analysis, ...result });
+  report(problem && `${file.name}: ${problem}`);
+}
+
+function request() {
   const body = new FormData($("patient"));
   for (const condition of new FormData($("filters")).values()) body.append("where", condition);
   for (const entry of Object.entries({ image: file, views: VIEWS, k: CASES, target })) body.set(...entry);
-  report();
-  $("status").textContent = "Looking…";
-  $("workspace").ariaBusy = "true";
-  try {
-    show(await call("analyze", { method: "POST", body, signal }));
-  } catch (error) {
-    if (signal.aborted) return;
-    show(null);
-    report(error.message && `${file.name}: ${error.message}`);
-  }
-  $("workspace").ariaBusy = "false";
+  return call(isCurrent ? "similar" : "analyze", { method: "POST", body }); // a search takes one view
 }
 
 function show(result) {
   analysis = result;
   const isTrusted = result && !result.unfamiliar;
-  const hadFocus = document.activeElement === $("choose");
+  const hadFocus = ["choose", "another"].includes(document.activeElement.id);
   for (const [id, isShown] of Object.entries({
     drop: !result,
     viewer: result,
@@ -144,8 +163,8 @@ function show(result) {
     $(id).hidden = !isShown;
   }
   $("status").textContent = result?.target ? `From ${result.views} views` : "";
+  if (hadFocus) $(result ? "another" : "choose").focus({ preventScroll: true });
   if (!result) return;
-  if (hadFocus) $("another").focus({ preventScroll: true });
   showPhoto();
   showFindings();
   showCases();
@@ -209,7 +228,8 @@ on($("file"), "change", () => {
   choose($("file").files[0]);
   $("file").value = ""; // so that the same file can be chosen again
 });
-for (const id of ["patient", "filters"]) on($(id), "change", analyze);
+on($("patient"), "change", analyze);
+on($("filters"), "change", refresh);
 on($("target"), "change", () => {
   target = $("target").value;
   analyze();

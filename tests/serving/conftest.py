@@ -33,7 +33,7 @@ class Client:
     def post(self, route, image=BLUE, headers=None, **fields):
         files = {"image": ("photo.png", image)}
         url = f"{self.url}/v1/{route}"
-        return self.session.post(url, fields, files=files, headers=headers, timeout=90)
+        return self.session.post(url, fields, files=files, headers=headers, timeout=120)
 
     def metric(self, name, headers=None, **labels):
         families = text_string_to_metric_families(self.get("/metrics", **headers or {}).text)

@@ -140,16 +140,19 @@ def test_a_full_queue_refuses_at_once_and_recovers(predictor, monkeypatch):
         assert client.post("classify").ok
 
 
-@pytest.mark.parametrize(("seconds_each", "admitted"), [(0.125, 41), (0.5, 11), (8, 4)])
-def test_the_queue_holds_about_five_seconds_of_work(monkeypatch, seconds_each, admitted):
+@pytest.mark.parametrize(
+    ("seconds_each", "views", "admitted"),
+    [(0.125, 10, 41), (0.5, 10, 11), (8, 10, 4), (0.125, 50, 9), (0.5, 1, 101)],
+)
+def test_the_queue_holds_about_five_seconds_of_work(monkeypatch, seconds_each, views, admitted):
     clock, queue = [0], backlog.Backlog()
     monkeypatch.setattr(backlog, "monotonic", lambda: clock[0])
     for _ in range(3):
         clock[0] += 100  # idle time says nothing about speed
-        with queue.place(), queue.place():
+        with queue.place(10), queue.place(10):
             clock[0] += 2 * seconds_each
     with ExitStack() as stack:
         for _ in range(admitted):
-            stack.enter_context(queue.place())
+            stack.enter_context(queue.place(views))
         with pytest.raises(HTTPException, match="queue is full"):
             queue.require_room()

@@ -1,8 +1,9 @@
 """Both ways to deploy, for real: the command, and the Serve config."""
 
+import asyncio
 import socket
 import sys
-from collections import Counter
+import time
 from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 
@@ -11,17 +12,16 @@ import psutil
 import pytest
 import yaml
 
+import dermray
+from benchmarks.serving import overload, replicas_of, served_rate
 from dermray.cluster import ray_session
+from dermray.errors import UserError
+from dermray.model.folder import Model
+from dermray.model.runtimes import Backend
+from dermray.serving import deployments
 from tests.serving.conftest import BLUE, Client, wait_until
 
 pytestmark = [pytest.mark.ray, pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")]
-
-
-def replicas_of(process):
-    family = process.children(recursive=True)
-    return [
-        one for one in family if one.status() != "zombie" and "ModelReplica" in str(one.cmdline())
-    ]
 
 
 @pytest.fixture(scope="class")
@@ -56,23 +56,29 @@ class TestCommand:
             assert reply["embedding"] == pytest.approx(row["embedding"], abs=1e-4)
             assert (reply["tags"], reply["model"]) == (list(row["tags"]), row["model"])
 
-    def test_broken_uploads_in_a_crowd_fail_alone(self, command):
-        _, client, _ = command
-        with ThreadPoolExecutor(10) as pool:
-            images = ([BLUE] * 9 + [BLUE[:200]]) * 4
-            replies = pool.map(lambda image: client.post("classify", image, views=1), images)
-        statuses = Counter(reply.status_code for reply in replies)
-        assert statuses.keys() <= {200, 422, 503}
-        assert statuses[200] > statuses[422] > 0
-
-    def test_a_killed_replica_comes_back(self, command):
+    def test_in_a_crowd_broken_uploads_fail_alone(self, command):
         process, client, _ = command
-        for replica in (killed := replicas_of(process)):
-            replica.kill()
-        statuses = []
-        wait_until(lambda: statuses.append(client.post("classify").status_code) or 200 in statuses)
-        assert killed
-        assert set(statuses) <= {200, 503}
+        url = f"{client.url}/v1/classify"
+        replies, _ = asyncio.run(overload(url, [BLUE], "10", 200, 0.5, process))
+        outcomes = {(kind, status) for kind, status, _ in replies if status != 503}
+        assert ("good", 200) in outcomes
+        assert outcomes <= {("good", 200), ("broken", 415), ("broken", 422)}
+        assert served_rate(url, [BLUE], "1", 8)  # it raises unless all succeed
+
+    def test_a_killed_replica_comes_back_and_loses_no_request(self, command):
+        process, client, _ = command
+        replicas = replicas_of(process)
+        assert replicas
+        for replica in replicas:
+            replica.suspend()
+        with ThreadPoolExecutor() as pool:
+            reply = pool.submit(client.post, "classify")
+            try:
+                wait_until(lambda: client.metric("queue_depth") == 1)
+            finally:
+                for replica in replicas:
+                    replica.kill()
+            assert reply.result().status_code == 200
 
     def test_it_stops_cleanly_and_has_logged_no_patient_field(self, command):
         process, client, log = command
@@ -86,35 +92,57 @@ class TestCommand:
         assert "Traceback" not in log.read_text()
 
 
-def test_the_serve_config_deploys_with_a_token_and_whole_metrics(spots, monkeypatch):
+@pytest.fixture(scope="class")
+def own_ray():
+    """A Ray that the caller started, with the token in its environment."""
     from ray import serve
-    from ray.serve.schema import ServeDeploySchema
 
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = {"host": "127.0.0.1", "port": free.getsockname()[1]}
-    config = yaml.safe_load((files("dermray.serving") / "serve_config.yaml").read_text())
-    [application] = config["applications"]
-    application["args"] = {"model": str(spots / "model"), "index": str(spots / "index")}
-    [replicas] = application["deployments"]
-    replicas["ray_actor_options"] = {"num_cpus": 0.4, "num_gpus": 0}
-    replicas["autoscaling_config"]["min_replicas"] = 2
-    monkeypatch.setenv("DERMRAY_TOKEN", "s3cret")
-    client = Client("http://{host}:{port}".format(**address))
-    token = {"Authorization": "Bearer s3cret"}
-    with ray_session():
-        serve.start(http_options=address)
-        try:
-            # What `serve deploy` does, less the dashboard that it would go through.
-            schema = ServeDeploySchema(**config | {"http_options": address})
-            serve.context._get_global_client().deploy_apps(schema)
-            wait_until(lambda: client.get("/readyz").ok, 240)
-            assert client.post("analyze").status_code == 401
-            with ThreadPoolExecutor(4) as pool:
-                replies = list(pool.map(lambda _: client.post("analyze", headers=token), range(12)))
-            assert [reply.json()["neighbors"][0]["label"] for reply in replies] == ["mel"] * 12
-            assert len(replicas_of(psutil.Process())) == 2
-            assert client.metric("predictions_total", token, label="mel") == 12
-            assert client.post("classify", bytes(64 * 10**6), token).status_code == 413
-            assert "knows" in client.get("/").text
-        finally:
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DERMRAY_TOKEN", "s3cret")
+        with ray_session():
+            yield serve
             serve.shutdown()
+
+
+class TestSharedRay:
+    def test_a_model_that_cannot_start_gives_its_cause_and_leaves_nothing(
+        self, own_ray, spots, monkeypatch
+    ):
+        monkeypatch.setattr(Backend, "portable", lambda _, model: Model(model.spec))  # no files
+        monkeypatch.setattr(deployments, "asking", lambda _: pytest.fail("it would serve for ever"))
+        with pytest.raises(UserError, match=r"did not start\. KeyError: 'head-"):
+            dermray.serve(spots / "model", port=0)
+        assert own_ray.context._get_global_client(raise_if_no_controller_running=False) is None
+
+    def test_the_serve_config_deploys_with_a_token_and_whole_metrics(self, own_ray, spots):
+        from ray.serve.schema import ServeDeploySchema
+
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = {"host": "127.0.0.1", "port": free.getsockname()[1]}
+        config = yaml.safe_load((files("dermray.serving") / "serve_config.yaml").read_text())
+        [application] = config["applications"]
+        application["args"] = {"model": str(spots / "model"), "index": str(spots / "index")}
+        [replicas] = application["deployments"]
+        replicas["ray_actor_options"] = {"num_cpus": 0.4, "num_gpus": 0}
+        replicas["autoscaling_config"] |= {"min_replicas": 2, "max_replicas": 2}
+        client = Client("http://{host}:{port}".format(**address))
+        token = {"Authorization": "Bearer s3cret"}
+
+        def is_running():
+            status = own_ray.status().applications["dermray"]
+            assert status.status != "DEPLOY_FAILED", status
+            return status.status == "RUNNING" and client.get("/readyz").ok
+
+        # What `serve deploy` does, less the dashboard that it would go through.
+        own_ray.start(http_options=address)
+        schema = ServeDeploySchema(**config | {"http_options": address})
+        own_ray.context._get_global_client().deploy_apps(schema)
+        wait_until(lambda: time.sleep(0.5) or is_running(), 240)
+        assert client.post("analyze").status_code == 401
+        with ThreadPoolExecutor(4) as pool:
+            replies = list(pool.map(lambda _: client.post("analyze", headers=token), range(12)))
+        assert [reply.json()["neighbors"][0]["label"] for reply in replies] == ["mel"] * 12
+        assert len(replicas_of(psutil.Process())) == 2
+        assert client.metric("predictions_total", token, label="mel") == 12
+        assert client.post("classify", bytes(64 * 10**6), token).status_code == 413
+        assert "knows" in client.get("/").text

@@ -80,17 +80,58 @@ def test_the_heat_map_lies_on_the_spot_and_the_slider_fades_it(page, client):
 def test_fields_target_and_filters_reach_the_service(page, client):
     page.goto(client.url)
     upload(page, BLUE)
-    page.locator("#patient").get_by_label("Age").fill("70")
-    page.locator("#patient").get_by_label("Sex").select_option("Male")
     page.get_by_label("Evidence for").select_option("Tag: <b>veil</b>")
-    with page.expect_response("**/v1/analyze") as reply:
-        page.locator("#filters").get_by_label("Diagnosis").select_option(MARKUP)
-    expected = client.post("classify", age=70, sex="male", views=10).json()["confidence"]
-    assert reply.value.json()["confidence"] == pytest.approx(expected, abs=1e-5)
-    expect(page.locator("#cases b")).to_have_text([MARKUP] * 4)
     expect(page.locator("#heatmap")).to_have_attribute(
         "alt", "Heat map of the evidence for <b>veil</b>"
     )
+    page.locator("#patient").get_by_label("Sex").select_option("Male")
+    expect(page.locator("#workspace")).to_have_attribute("aria-busy", "false")
+    page.locator("#patient").get_by_label("Age").fill("70")
+    with page.expect_response("**/v1/analyze") as reply:
+        page.keyboard.press("Tab")
+    expected = client.post("classify", age=70, sex="male", views=10).json()["confidence"]
+    assert reply.value.json()["confidence"] == pytest.approx(expected, abs=1e-5)
+    expect(page.locator("#workspace")).to_have_attribute("aria-busy", "false")
+    with page.expect_response("**/v1/similar"):
+        page.locator("#filters").get_by_label("Diagnosis").select_option(MARKUP)
+    expect(page.locator("#cases b")).to_have_text([MARKUP] * 4)
+    expect(page.locator("#ranking li").first).to_contain_text("Melanoma")
+    upload(page, BLUE)  # and the filter does not carry over to the next photo
+    expect(page.locator("#cases b").first).to_have_text("Melanoma")
+
+
+def test_a_mistyped_age_is_refused_and_not_left_out(page, client):
+    page.goto(client.url)
+    upload(page, BLUE)
+    page.locator("#patient").get_by_label("Age").press_sequentially("6e\n")
+    expect(page.get_by_role("alert")).to_contain_text("'6e' is not an age")
+
+
+def test_quick_changes_wait_for_one_request_and_the_last_is_shown(page, client):
+    def hold_the_first(route):
+        sent.append(route)
+        if len(sent) > 1:
+            route.continue_()
+
+    sent = []
+    page.route("**/v1/analyze", hold_the_first)
+    page.goto(client.url)
+    with page.expect_request("**/v1/analyze"):
+        upload(page, BLUE)
+    for index in range(1, 9):
+        page.locator("#patient").get_by_label("Site").select_option(index=index)
+    upload(page, GREEN)
+    sent[0].continue_()
+    expect(page.locator("#ranking span")).to_have_text([MARKUP, "Melanoma"])
+    assert len(sent) == 2
+
+
+def test_the_page_waits_for_a_busy_service(page, client):
+    busy = {"status": 503, "headers": {"Retry-After": "0.01"}}
+    page.route("**/v1/analyze", lambda route: route.fulfill(**busy), times=2)
+    page.goto(client.url)
+    upload(page, BLUE)
+    expect(page.locator("#ranking li").first).to_contain_text("Melanoma")
 
 
 @pytest.mark.parametrize(
@@ -128,3 +169,6 @@ def test_it_works_on_a_phone_by_keyboard_with_a_token(page, predictor, spots):
         expect(page.locator("#cases img")).to_have_count(6)
         assert page.locator("#cases img").first.evaluate("image => image.decode().then(() => true)")
         assert page.evaluate("document.documentElement.scrollWidth") == 340
+        upload(page, GREEN)
+        expect(page.locator("#ranking li").first).to_contain_text(MARKUP)
+        expect(page.get_by_role("button", name="Choose another")).to_be_focused()

@@ -7,7 +7,7 @@ import pytest
 from PIL import ExifTags, Image
 
 import dermray
-from dermray.errors import UserError
+from dermray.errors import OutageError, UserError
 from dermray.model.folder import Model
 from dermray.serving.service import Service
 from tests.serving.conftest import BLUE, GREEN, MARKUP, serving, wait_until
@@ -34,6 +34,20 @@ def test_similar_gives_recorded_cases_with_thumbnails(client):
     assert [case["name"] for case in reply["neighbors"]] == ["Melanoma"] * 4
     assert reply["vote"]["counts"] == {"mel": 4}
     assert Image.open(io.BytesIO(content(reply["neighbors"][0]["thumbnail"]))).size == (200, 150)
+
+
+def test_similar_says_when_the_photo_is_unlike_the_training_data(client):
+    images = BLUE, encoded(Image.new("RGB", (64, 64)))
+    assert [client.post("similar", image).json()["unfamiliar"] for image in images] == [False, True]
+
+
+def test_a_store_that_is_out_of_reach_is_no_mistake_of_the_callers(client, monkeypatch):
+    def thumbnail(_neighbor):
+        raise OutageError("The store does not answer.")
+
+    monkeypatch.setattr(client.service.index, "thumbnail", thumbnail)
+    reply = client.post("similar")
+    assert (reply.status_code, reply.headers["retry-after"]) == (503, "5")
 
 
 def test_similar_honours_filters_and_leaves_out_the_photos_own_patient(client, spots):

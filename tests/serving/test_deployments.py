@@ -1,0 +1,48 @@
+"""What the ingress makes of each way in which a call to a replica can end."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+from ray.exceptions import ActorDiedError, OutOfMemoryError, RayTaskError
+from starlette.exceptions import HTTPException
+
+from dermray.serving.deployments import asking
+
+
+def ask(*outcomes):
+    upcoming = iter(outcomes)
+
+    async def remote(_question):
+        if isinstance(outcome := next(upcoming), Exception):
+            raise outcome
+        return outcome
+
+    return asyncio.run(asking(SimpleNamespace(remote=remote))(None))
+
+
+def test_a_request_outlives_one_replica_but_not_two():
+    assert ask(ActorDiedError(), "answer") == "answer"
+    with pytest.raises(HTTPException, match="503: The model is restarting"):
+        ask(OutOfMemoryError("killed"), ActorDiedError(), "answer")
+
+
+def test_a_fault_in_the_code_is_not_passed_off_as_a_restart():
+    with pytest.raises(RayTaskError):
+        ask(RayTaskError("__call__", "traceback", KeyError()), "answer")
+
+
+def test_a_request_that_times_out_is_taken_from_the_replica():
+    cancelled = []
+
+    class Response:
+        def __await__(self):
+            return asyncio.Event().wait().__await__()
+
+        def cancel(self):
+            cancelled.append(True)
+
+    asked = asking(SimpleNamespace(remote=lambda _question: Response()))(None)
+    with pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(asked, 0.01))
+    assert cancelled == [True]
