@@ -60,7 +60,7 @@ class ShardScorer:
                 "retry": isinstance(error, StorageError),
             }
         if self._seen:
-            ids = row.get("sha256"), row["lesion_id"], row["patient_id"]
+            ids = row.get("sha256"), row["lesion_id"], row["patient_id"], row["image_id"]
             row["split"] = self._seen.split_of(*ids)
         return row
 

@@ -32,6 +32,7 @@ class Examples:
     tags: tuple[str, ...]
     listing: pa.Table  # with the metadata columns
     photos: list[PhotoFacts]
+    copies: list[tuple[str, ...]]  # hashes of each photo's other files
     labels: np.ndarray  # class indices, or UNLABELLED
     tag_truth: np.ndarray  # (images, tags)
     tagged: np.ndarray  # whether the image's tags are known
@@ -53,6 +54,7 @@ class Examples:
             tags=tags,
             listing=listing,
             photos=cases["photo"].tolist(),
+            copies=cases["copies"].tolist(),
             labels=pd.Index(classes).get_indexer(cases["label"]),
             tag_truth=np.array([[tag in listed for tag in tags] for listed in tag_lists], bool),
             tagged=cases["tags"].notna().to_numpy() & bool(tags),
@@ -81,9 +83,13 @@ class Examples:
         return (truth.sum(axis=0) + 0.5) / (len(truth) + 1)
 
     def membership(self) -> Membership:
-        ids = (self.listing[name].to_pylist() for name in ("lesion_id", "patient_id"))
-        digests = (photo.sha256 for photo in self.photos)
-        return Membership.of(zip(self.splits, digests, *ids, strict=True))
+        ids = (self.listing[name].to_pylist() for name in ("lesion_id", "patient_id", "image_id"))
+        rows = zip(self.splits, self.photos, self.copies, *ids, strict=True)
+        return Membership.of(
+            (split, digest, *names)
+            for split, photo, copies, *names in rows
+            for digest in (photo.sha256, *copies)
+        )
 
     def fingerprint(self) -> str:
         """Changes with anything in the data that training would notice."""

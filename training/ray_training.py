@@ -12,7 +12,7 @@ from typing import Any
 
 import ray
 import ray.train
-from ray.train.v2.api.config import RunConfig
+from ray.train.v2.api.config import FailureConfig, RunConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.queue import Queue
 
@@ -78,7 +78,7 @@ def fit_on_ray(job: Job, workers: int | None, report: Report) -> Any:
                 name=f"ray-{time.time_ns()}",
                 storage_path=storage,
                 storage_filesystem=filesystem,
-                failure_config=ray.train.FailureConfig(max_failures=_RESTARTS),
+                failure_config=FailureConfig(max_failures=_RESTARTS),
                 worker_runtime_env={"env_vars": variables},
             ),
         )

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-# An ISIC id names one photo in every collection, though their files of it may differ.
-ISIC_ID = r"(?i)^(isic_\d{7})(?:_downsampled)?$"
+from dermray.data.isic_ids import ISIC_ID
 
 
 def group_ids(cases: pd.DataFrame) -> np.ndarray:
@@ -15,13 +14,23 @@ def group_ids(cases: pd.DataFrame) -> np.ndarray:
     The links are `patient_id`, `lesion_id`, `sha256`, an ISIC `image_id` and an earlier `group`.
     Any may be absent.
     """
-    keys = [_codes(cases[name]) for name in ("patient_id", "sha256", "group") if name in cases]
+    keys = [_codes(cases[name]) for name in ("patient_id", "group") if name in cases]
     if "lesion_id" in cases:
         keys.append(lesion_codes(cases["lesion_id"], cases.get("patient_id")))
+    return linked(len(cases), [*keys, *_photo_keys(cases)])
+
+
+def photo_ids(cases: pd.DataFrame) -> np.ndarray:
+    """Number the photos from 0. Files with the same bytes or the same ISIC id are one photo."""
+    return linked(len(cases), _photo_keys(cases))
+
+
+def _photo_keys(cases: pd.DataFrame) -> list[np.ndarray]:
+    keys = [_codes(cases["sha256"])] if "sha256" in cases else []
     if "image_id" in cases:
         ids = cases["image_id"].astype("str")
         keys.append(_codes(ids.where(ids.str.match(ISIC_ID)).str[:12]))
-    return linked(len(cases), keys)
+    return keys
 
 
 def lesion_codes(lesions: pd.Series, patients: pd.Series | None) -> np.ndarray:

@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dermray.data.groups import ISIC_ID
+from dermray.data.isic_ids import ISIC_ID
 from dermray.data.vocabulary import words
 from dermray.errors import UserError
 

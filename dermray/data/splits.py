@@ -5,7 +5,7 @@ import pandas as pd
 
 from dermray.console import counted, say
 from dermray.data.diagnoses import narrower_label
-from dermray.data.groups import group_ids
+from dermray.data.groups import group_ids, photo_ids
 from dermray.errors import UserError, suggestion
 
 __all__ = ["drop_copies", "drop_rare", "fold_splits", "group_ids", "split_cases"]
@@ -15,31 +15,34 @@ _FREE, _TRAIN, _VALIDATION, _TEST = -1, 0, 1, 2
 
 
 def drop_copies(cases: pd.DataFrame) -> pd.DataFrame:
-    """Keep the first of identical files, with what its copies add, and add a `group` column.
+    """Keep each photo's first file, with what its copies add, and add `group` and `copies`.
 
     The groups are found first, so the lesions and patients of all the copies stay linked.
+    `copies` holds the other files' hashes, as the model has in effect seen those too.
     """
-    cases = cases.assign(group=group_ids(cases))
+    cases = cases.assign(group=group_ids(cases), copies=[()] * len(cases))
     if "sha256" not in cases:
         return cases
-    copied = cases["sha256"].notna() & cases["sha256"].duplicated(keep=False)
+    photos = pd.Series(photo_ids(cases), cases.index)
+    copied = photos.duplicated(keep=False)
     if not copied.any():
         return cases
     copies = cases[copied]
-    by_file = copies.groupby("sha256", sort=False)
-    merged = by_file.first().reset_index()  # each column's first value that is not missing
+    by_file = copies.groupby(photos[copied].to_numpy(), sort=False)
+    merged = by_file.first()  # each column's first value that is not missing
+    merged["copies"] = [tuple(hashes.dropna().iloc[1:]) for _, hashes in by_file["sha256"]]
     if "label" in cases:
-        for row in np.flatnonzero(by_file["label"].nunique() > 1):
-            merged.loc[row, "label"] = _agreed_label(by_file.get_group(merged["sha256"][row]))
+        for photo in merged.index[by_file["label"].nunique() > 1]:
+            merged.loc[photo, "label"] = _agreed_label(by_file.get_group(photo))
     if "split" in cases:
-        strictest = _ranks(copies["split"]).groupby(copies["sha256"], sort=False).max()
+        strictest = _ranks(copies["split"]).groupby(photos[copied].to_numpy(), sort=False).max()
         merged["split"] = strictest.map(dict(enumerate(SPLITS))).to_numpy()
     if "listed" in cases:
         merged["listed"] = by_file["listed"].any().to_numpy()
-    first = ~cases["sha256"].duplicated()
+    first = ~photos.duplicated()
     merged.index = pd.Index(np.flatnonzero(copied & first))
     kept = pd.concat([cases.reset_index(drop=True)[~copied.to_numpy()], merged]).sort_index()
-    say(f"Left out {counted(len(cases) - len(kept), 'copy', 'copies')} of identical files.")
+    say(f"Left out {counted(len(cases) - len(kept), 'copy', 'copies')} of other photos.")
     return kept.astype(cases.dtypes).set_axis(cases.index[kept.index])
 
 
@@ -50,7 +53,7 @@ def _agreed_label(copies: pd.DataFrame) -> str:
         if (label := narrower_label(label, other)) is None:
             names = labelled.get("path", labelled.index)
             both = " and ".join(f"{n} ({x})" for n, x in zip(names, labelled["label"], strict=True))
-            raise UserError(f"Identical files have different labels: {both}. Mend or remove one.")
+            raise UserError(f"Copies of a photo have different labels: {both}. Mend or remove one.")
     return label
 
 

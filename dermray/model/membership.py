@@ -3,9 +3,12 @@
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
+
+from dermray.data.isic_ids import isic_id
 
 SPLITS = ("train", "validation", "test")  # from the most seen to the least
 UNSEEN = "unseen"
@@ -23,13 +26,14 @@ class Membership:
     hashes: dict[str, np.ndarray]  # by split, sorted
 
     @classmethod
-    def of(cls, rows: Iterable[tuple[str, str, str | None, str | None]]) -> "Membership":
-        """From each image's split, SHA-256, lesion id and patient id."""
+    def of(cls, rows: Iterable[Sequence[Any]]) -> "Membership":
+        """From each image's split, SHA-256, lesion id, patient id and, if given, image id."""
         found: dict[str, list[int]] = {split: [] for split in SPLITS}
-        for split, image, lesion, patient in rows:
+        for split, image, lesion, patient, *names in rows:
             # Lesion ids may repeat between patients, so those with a patient are kept apart.
             kind = "patients_lesion" if patient else "lesion"
             found[split] += _hashes(image=image, patient=patient, **{kind: lesion})
+            found[split] += _hashes(isic=isic_id(names[0]) if names else None)
         return cls({split: np.unique(np.array(found[split], np.uint64)) for split in SPLITS})
 
     @classmethod
@@ -45,12 +49,17 @@ class Membership:
     def pack(self) -> bytes:
         return safetensors.numpy.save(self.hashes)
 
-    def split_of(self, image: str | None, lesion: str | None, patient: str | None) -> str:
+    def split_of(
+        self,
+        image: str | None,
+        lesion: str | None,
+        patient: str | None,
+        image_id: str | None = None,
+    ) -> str:
         """The most seen split that holds this image, its lesion or its patient."""
         orphan = None if patient else lesion
-        keys = np.array(
-            _hashes(image=image, lesion=lesion, patient=patient, patients_lesion=orphan), np.uint64
-        )
+        ids = {"image": image, "isic": isic_id(image_id), "lesion": lesion, "patient": patient}
+        keys = np.array(_hashes(**ids, patients_lesion=orphan), np.uint64)
         for split in SPLITS:
             known = self.hashes[split]
             if (known.searchsorted(keys, "right") > known.searchsorted(keys, "left")).any():

@@ -55,6 +55,14 @@ def test_a_copy_counts_once_and_hands_on_its_links_and_labels():
     assert group_ids(kept).tolist() == [0, 0, 0]
 
 
+def test_two_files_of_one_isic_photo_count_once_and_both_hashes_are_kept():
+    ids = ["ISIC_0000017", "1", "ISIC_0000017_downsampled", "1"]
+    kept = drop_copies(frame(image_id=ids, sha256="abcd", label=["akiec", "nv", "SCC", "nv"]))
+    assert kept.index.tolist() == [0, 10, 30]
+    assert kept["label"].tolist() == ["SCC", "nv", "nv"]
+    assert kept["copies"].tolist() == [("c",), (), ()]
+
+
 def test_a_copy_marked_test_keeps_the_image_out_of_training():
     assert drop_copies(frame(sha256="aa", split=["train", "test"]))["split"].tolist() == ["test"]
 

@@ -60,3 +60,11 @@ def test_novelty_flags_a_direction_that_training_never_took():
 def test_an_image_is_known_by_its_file_lesion_or_patient(ids, split):
     rows = [("train", "a", None, None), ("validation", "b", "L", None), ("test", "c", "1", "P")]
     assert Membership.unpack(Membership.of(rows).pack()).split_of(*ids) == split
+
+
+def test_an_isic_photo_is_known_in_another_file_but_other_names_prove_nothing():
+    seen = Membership.of(
+        [("train", "a", None, None, "ISIC_0000017"), ("train", "b", None, None, "1")]
+    )
+    assert seen.split_of("c", None, None, "isic_0000017_downsampled") == "train"
+    assert seen.split_of("c", None, None, "1") == "unseen"
