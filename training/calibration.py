@@ -18,7 +18,7 @@ _MARGINS = np.geomspace(8, 0.5, 25).round(2).tolist()
 # Stricter than the agreement gate, since the rule must hold on other images than these.
 _SAME_ANSWERS = 0.994
 _MALIGNANT_CALLS_KEPT = 0.99
-_AUC_LOST = 0.002
+_AUC_LOST = 0.0025
 
 
 def fit_calibration(

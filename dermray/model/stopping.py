@@ -13,6 +13,8 @@ from dermray.model.thresholds import tag_thresholds
 from dermray.model.views import FULL_VIEWS
 
 _TINY = 1e-9
+# One view names the label well enough, but ranks the other classes too noisily for a good AUC.
+_LONE_VIEW_CAUTION = 2.5
 
 
 def is_settled(mean: np.ndarray, views: int, spec: ModelSpec) -> np.ndarray:
@@ -24,7 +26,8 @@ def is_settled(mean: np.ndarray, views: int, spec: ModelSpec) -> np.ndarray:
     probabilities, confidences = np.split(mean, [len(spec.classes)], axis=-1)
     if spec.classes:
         ranked = np.log(np.sort(probabilities, axis=-1) + _TINY)
-        settled &= ranked[..., -1] - ranked[..., -2] >= spec.stopping.label_margin * doubt
+        lead = spec.stopping.label_margin * (_LONE_VIEW_CAUTION if views == 1 else doubt)
+        settled &= ranked[..., -1] - ranked[..., -2] >= lead
     if spec.tag_threshold:
         limits = tag_thresholds(confidences, spec.tag_threshold)
         closest = np.abs(_logit(confidences) - _logit(limits)).min(axis=-1)

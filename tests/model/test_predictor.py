@@ -52,15 +52,6 @@ def test_the_fast_path_agrees_with_the_papers_steps(tiny_model, photos, runtime)
         assert cosine(got.embedding, embedding) > 0.999
 
 
-@pytest.mark.slow
-def test_int8_is_close_to_fp32_but_never_the_default(tiny_model, predictor, photos):
-    coarse = dermray.load(tiny_model, runtime="openvino", precision="int8")
-    for got, expected in zip(coarse.predict(photos), predictor.predict(photos), strict=True):
-        assert got.label == expected.label
-        assert 0.98 < cosine(got.embedding, expected.embedding) < 1 - 1e-6
-    assert dermray.load(tiny_model).backend.precision != "int8"
-
-
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_gpu_gives_the_cpus_answers(tiny_model, photos):
     on_gpu = dermray.load(tiny_model)

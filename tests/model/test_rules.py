@@ -30,9 +30,10 @@ def test_a_narrow_lead_needs_more_views_than_a_wide_one(tiny_model):
     rule = StoppingRule(label_margin=1, tag_margin=0)
     changes = {"stopping": rule, "tags": (), "tag_threshold": None}
     spec = open_model(tiny_model).spec.model_copy(update=changes)
-    # The lead is log 2 = 0.693; the rule asks 1 after one view and sqrt(8 / 18) = 0.667 after two.
+    # The lead is log 2 = 0.693; the rule asks 2.5 after one view, then sqrt(8 / 18) = 0.667.
     means = np.array([[0.6, 0.3, 0.1], [0.9, 0.05, 0.05], [0.45, 0.45, 0.1]])
     assert is_settled(means, 1, spec).tolist() == [False, True, False]
+    assert not is_settled(np.array([0.85, 0.1, 0.05]), 1, spec)  # a lead of 2.14
     assert is_settled(means, 2, spec).tolist() == [True, True, False]
     assert is_settled(means, 10, spec).all()
 

@@ -63,7 +63,7 @@ class Backend:
             if self.runtime == "openvino":
                 from dermray.model.runtimes.openvino import graph_files
 
-                held |= graph_files(model, backbone, self.precision)
+                held |= graph_files(model, backbone)
             if self.runtime == "openvino" and backbone.pooled:  # others' heat maps need torch
                 names.discard(backbone.weights_file)
             elif backbone.base_sha256:  # a worker may not reach the hub

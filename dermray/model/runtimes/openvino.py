@@ -19,21 +19,21 @@ _GRAPH_REVISION = 1  # raise it when `convert` changes, so that cached graphs ar
 
 
 def precisions() -> list[str]:
-    """What this processor computes natively, the default first."""
+    """What this processor computes natively, fastest first."""
     native = ov.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-    return ["bf16", "fp32", "int8"] if "BF16" in native else ["fp32", "int8"]
+    return ["bf16", "fp32"] if "BF16" in native else ["fp32"]
 
 
 class OpenVinoRuntime:
     def __init__(self, model: Model, backbone: BackboneSpec, precision: str, threads: int) -> None:
         core = ov.Core()
-        structure, weights = _graph_paths(backbone, precision)
+        structure, weights = _graph_paths(backbone)
         if structure.name in model.held:
             graph = core.read_model(model.held[structure.name], model.held[weights.name])
         else:
-            graph = core.read_model(convert(model, backbone, precision))
+            graph = core.read_model(convert(model, backbone))
         # A worker may lack the bf16 of the driver that chose it, and emulating it is slow.
-        in_bf16 = precision != "fp32" and "bf16" in precisions()
+        in_bf16 = precision == "bf16" and "bf16" in precisions()
         self._compiled = core.compile_model(
             graph,
             "CPU",
@@ -63,36 +63,20 @@ class OpenVinoRuntime:
         return Features(outputs[0][0].copy() if spatial else NO_SPATIAL, outputs[1][0].copy())
 
 
-def graph_files(model: Model, backbone: BackboneSpec, precision: str) -> dict[str, bytes]:
-    convert(model, backbone, precision)
-    return {path.name: path.read_bytes() for path in _graph_paths(backbone, precision)}
+def graph_files(model: Model, backbone: BackboneSpec) -> dict[str, bytes]:
+    convert(model, backbone)
+    return {path.name: path.read_bytes() for path in _graph_paths(backbone)}
 
 
-def convert(model: Model, backbone: BackboneSpec, precision: str = "fp32") -> Path:
+def convert(model: Model, backbone: BackboneSpec) -> Path:
     """The cached graph of a backbone, normalisation included.
 
     Raises NotImplementedError for a network that OpenVINO cannot express.
     """
-    structure, weights = _graph_paths(backbone, precision)
+    structure, weights = _graph_paths(backbone)
     if structure.name in model.held or (structure.exists() and weights.exists()):
         return structure
-    if precision == "int8":
-        from dermray.model.runtimes.quantization import quantize
-
-        exact = ov.Core().read_model(convert(model, backbone))
-        say(f"Quantising {backbone.name}. This is done once.")
-        graph = quantize(exact, backbone.image_size)
-    else:
-        say(f"Preparing {backbone.name} for this processor. This is done once.")
-        graph = _traced(model, backbone)
-    with tempfile.TemporaryDirectory() as scratch:
-        ov.save_model(graph, Path(scratch, structure.name), compress_to_fp16=False)
-        for path in (weights, structure):
-            Location.of(path).upload(Path(scratch, path.name))
-    return structure
-
-
-def _traced(model: Model, backbone: BackboneSpec) -> ov.Model:
+    say(f"Preparing {backbone.name} for this processor. This is done once.")
     import torch
 
     from dermray.model.weights import load_backbone
@@ -102,14 +86,18 @@ def _traced(model: Model, backbone: BackboneSpec) -> ov.Model:
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             traced = torch.jit.trace(network, example, check_trace=False)
-            return ov.convert_model(
+            graph = ov.convert_model(
                 traced, example_input=example, input=[(example.shape, ov.Type.u8)]
             )
     except Exception as error:  # the converter has no common class for its failures
         raise NotImplementedError(str(error).strip().partition("\n")[0]) from error
+    with tempfile.TemporaryDirectory() as scratch:
+        ov.save_model(graph, Path(scratch, structure.name), compress_to_fp16=False)
+        for path in (weights, structure):
+            Location.of(path).upload(Path(scratch, path.name))
+    return structure
 
 
-def _graph_paths(backbone: BackboneSpec, precision: str) -> tuple[Path, Path]:
-    name = fingerprint(backbone, precision == "int8", ov.__version__, _GRAPH_REVISION)
-    stem = cache_folder().path / "openvino" / name
+def _graph_paths(backbone: BackboneSpec) -> tuple[Path, Path]:
+    stem = cache_folder().path / "openvino" / fingerprint(backbone, ov.__version__, _GRAPH_REVISION)
     return stem.with_suffix(".xml"), stem.with_suffix(".bin")
