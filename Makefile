@@ -43,7 +43,9 @@ quick: setup
 bench: setup
 	$(BIN)/python -m benchmarks.scoring $(PHOTOS)
 	$(BIN)/python -m benchmarks.scoring $(PHOTOS) --model starter --views auto --engine auto \
-		--images 600 --tuned-images 120 --stock-images 30
+		--images 600 --tuned-images 120 --stock-images 30 --fewer-views 9
+	$(BIN)/python -m benchmarks.network $(PHOTOS)
+	$(BIN)/python -m benchmarks.serving latency $(PHOTOS) --model starter --views auto
 
 constraints:
 	$(BIN)/python -m pip freeze --exclude-editable > constraints.txt

@@ -120,7 +120,7 @@ def masks(photos: Path, masks: Path, model: str = "starter", count: int | None =
 
     def shares(path: Path) -> tuple[bool, list[float]]:
         data = (photos / path.name.replace("_segmentation.png", ".jpg")).read_bytes()
-        explanation = explainer.explain_photo(predictor.open(data), Patient(), FULL_VIEWS)
+        explanation = explainer.explain_photo(predictor.open(data), Patient())
         heat = explanation.heat
         inside = _resized(np.asarray(Image.open(path).convert("L")) / 255, heat.shape[::-1])
         y, x = np.meshgrid(*(np.linspace(-0.5, 0.5, side) for side in heat.shape), indexing="ij")

@@ -92,7 +92,7 @@ def main():
     parser.add_argument("photos", type=Path, help="a folder of JPEGs, repeated as needed")
     parser.add_argument("--model", help="by default, EfficientNet-B4 at 380 px")
     parser.add_argument("--views", default="10")
-    parser.add_argument("--peer-views", help="by default the same, or 10 for auto")
+    parser.add_argument("--fewer-views", help="also time the tuned peer cut to this many")
     parser.add_argument("--images", type=int, default=60)
     parser.add_argument("--stock-images", type=int, default=10, help="0 leaves that peer out")
     parser.add_argument("--tuned-images", type=int)
@@ -100,10 +100,11 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     model = options.model or timing_model()
-    peer_views = options.peer_views or options.views.replace("auto", "10")
+    peer_views = options.views.replace("auto", "10")
     counts = {
         "dermray": options.images,
         "tuned": options.tuned_images,
+        "cut": options.tuned_images if options.fewer_views else 0,
         "stock": options.stock_images,
     }
     counts = {name: count or options.images for name, count in counts.items() if count != 0}
@@ -115,8 +116,9 @@ def main():
         folders = {name: linked(photos, n, Path(scratch, name)) for name, n in counts.items()}
         for repeat, name in itertools.product(range(options.repeats), counts):
             out = Path(scratch, f"{name}-{repeat}")
-            command = [sys.executable, "-m", "benchmarks.peers", name, model, folders[name]]
-            command += [peer_views, out]
+            peer, views = ("tuned", options.fewer_views) if name == "cut" else (name, peer_views)
+            command = [sys.executable, "-m", "benchmarks.peers", peer, model, folders[name]]
+            command += [views, out]
             if name == "dermray":
                 command = score_command(folders[name], model, out, "--views", options.views)
                 command += ["--engine", options.engine]

@@ -2,8 +2,8 @@
 
     python -m benchmarks.starter IMAGES HAM10000_metadata.csv OUT [KEY=VALUE]...
 
-Lesions are split by a checksum of their id, so that the test lesions stay the same for any subset of
-HAM10000 and any experiment. Recipes are chosen without them.
+Lesions are split by a checksum of their id, so that the test lesions stay the same for any subset
+of HAM10000 and any experiment. Recipes are chosen without them.
 """
 
 import sys
