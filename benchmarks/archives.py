@@ -11,7 +11,6 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks.models import timing_model
 from benchmarks.scoring import linked, print_ratio, processor, score_command, time_command
 from dermray.data.synthetic import KINDS, draw_lesion
 from dermray.pipelines.run_summary import SUMMARY_FILE
@@ -19,7 +18,7 @@ from dermray.storage import Location
 from tests.s3 import Relay, SeaweedFS, new_bucket
 
 # A network that costs next to nothing leaves the pipeline's own costs in view.
-_SMALL_NETWORK = "resnet18.a1_in1k@32"
+_TINY_MODEL = Path(__file__).parents[1] / "tests/formats/version_1/model"
 _DELAY_SECONDS = 0.05
 
 
@@ -27,10 +26,9 @@ def growth(scratch, sizes):
     photos = [scratch / f"{number}.jpg" for number in range(30)]
     for number, (photo, kind) in enumerate(zip(photos, itertools.cycle(KINDS))):
         draw_lesion(kind, number, size=(96, 72)).save(photo)
-    model = timing_model(_SMALL_NETWORK)
     for size in sizes:
         source, out = linked(photos, size, scratch / f"in-{size}"), scratch / f"out-{size}"
-        command = score_command(source, model, out, "--views", "1", "--engine", "ray")
+        command = score_command(source, _TINY_MODEL, out, "--views", "1", "--engine", "ray")
         for run in ("first", "rerun"):
             timing = time_command(command)
             stages = json.loads((out / SUMMARY_FILE).read_text())["stage_seconds"]

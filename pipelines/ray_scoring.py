@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -18,7 +18,9 @@ from dermray.model.runtimes import Backend
 from dermray.shards import ShardScorer
 
 _MAX_ACTOR_CPUS = 8  # beyond this, one interpreter cannot feed its cores
-_CRASH_RETRIES = 3  # Ray's default is to run a shard that kills its actor for ever
+# Ray's default is to run a shard that kills its actor for ever. Tries on a lost node count too,
+# until Ray has noticed the loss, which may take a minute.
+_CRASH_RETRIES = 30
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ def score_on_ray(
     pool: Pool,
     views: Views,
     heatmaps: bool,
-) -> Iterator[pa.Table]:
+) -> Generator[pa.Table, None, None]:
     """Each shard's rows, as they are finished."""
     actors = min(pool.actors, len(shards))
     each = f"{counted(pool.cpus, 'CPU')}{' and a GPU' if pool.gpus else ''}"

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Literal, get_args
 
 import pyarrow as pa
@@ -148,7 +148,11 @@ def _scored(
             if file.version:  # or it was missing here too
                 require_visible(file.location)
         pool = plan_pool(backend)
-        return score_on_ray(_shards(images, cost, pool.cpus), model, backend, pool, views, heatmaps)
+        shards = _shards(images, cost, pool.cpus)
+        # Closed before Ray stops: left to the garbage collector, Ray Data would start Ray again.
+        return stack.enter_context(
+            closing(score_on_ray(shards, model, backend, pool, views, heatmaps))
+        )
     say(f"Running {backend}.")
     scorer = ShardScorer(Predictor(model, backend), views, heatmaps)
     return map(scorer, _shards(images, cost, usable_cores()))

@@ -52,6 +52,7 @@ class Host:
         self._keeper = psutil.Popen(
             ["unshare", *_NAMESPACES, "--kill-child", "--mount-proc", "bash", "-c", start],
             stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
         )
         assert self._keeper.stdout.readline() == b"up\n"
         (self._first,) = self._keeper.children()

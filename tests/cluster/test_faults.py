@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import time
 from contextlib import suppress
@@ -110,7 +111,7 @@ def test_after_a_fault_and_a_rerun_each_image_has_the_row_of_a_clean_run(
             fault(cluster, driver)
         finally:
             print((tmp_path / "log").read_text())
-    assert "Traceback" not in (tmp_path / "log").read_text()
+    assert not re.search("Traceback|Connecting to existing Ray", (tmp_path / "log").read_text())
 
     assert committed() >= saved
     cluster.head.run(*command)
