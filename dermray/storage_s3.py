@@ -233,7 +233,9 @@ def _faults(action: str, url: str) -> Iterator[None]:
     except exceptions.NoCredentialsError as error:
         raise OutageError(f"Cannot {action} {url}: no credentials. {_CHECK_KEYS}.") from error
     except (exceptions.BotoCoreError, Boto3Error) as error:
-        kind = OutageError if isinstance(error, exceptions.ConnectionError) else StorageError
+        silent = exceptions.ReadTimeoutError, exceptions.ConnectionClosedError
+        is_down = isinstance(error, (exceptions.ConnectionError, *silent))
+        kind = OutageError if is_down else StorageError
         raise kind(f"Cannot {action} {url}: {' '.join(str(error).split())}") from error
 
 

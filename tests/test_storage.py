@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from dermray.errors import StorageError, UserError
+from dermray.errors import OutageError, StorageError, UserError
 from dermray.storage import Location
 from dermray.storage_outputs import check_output, write_output
 
@@ -191,3 +191,11 @@ class TestS3:
             monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
             with pytest.raises(StorageError, match="Could not connect"):
                 file.read_bytes()
+
+
+@pytest.mark.slow
+def test_a_server_that_drops_every_request_is_an_outage(s3, relay, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    relay.faults += ["lost"] * 3
+    with pytest.raises(OutageError):
+        Location.of(f"{s3}/any").read_bytes()
