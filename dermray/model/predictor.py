@@ -30,7 +30,7 @@ from dermray.model.runtimes import (
 )
 from dermray.model.stopping import is_settled
 from dermray.model.thresholds import tag_thresholds
-from dermray.model.views import FULL_VIEWS, MAX_VIEWS, View, decoding_side, render
+from dermray.model.views import FULL_VIEWS, MAX_VIEWS, View, decoding_side
 from dermray.storage import Location
 
 Views = int | Literal["auto"]
@@ -91,7 +91,7 @@ class Predictor:
         self.heads = [head for head, _ in heads]
         self._novelties = [novelty for _, novelty in heads]
         threads = threads or usable_cores()
-        self._runtimes = [backend.start(model, member.backbone, threads) for member in members]
+        self.runtimes = [backend.start(model, member.backbone, threads) for member in members]
         self._decoders = Decoders(threads)
         self._fingerprint = self.spec.fingerprint
         self._short_side = max(decoding_side(member.backbone.image_size) for member in members)
@@ -100,7 +100,7 @@ class Predictor:
     @property
     def concurrency(self) -> int:
         """How many photos to work on at once, so that decoding never leaves the runtime idle."""
-        return 2 * self._runtimes[0].capacity
+        return 2 * self.runtimes[0].capacity
 
     @overload
     def predict(  # type: ignore[overload-overlap]
@@ -177,22 +177,20 @@ class Predictor:
         if any(backbone.color_constancy for backbone in backbones):
             pictures[True] = shades_of_gray(photo.image)
         gains = [pictures[backbone.color_constancy][1] for backbone in backbones]
-
-        def submit(view: View) -> list[Future[Features]]:
-            return [
-                runtime.submit(
-                    np.asarray(render(pictures[b.color_constancy][0], view, b.image_size)), spatial
-                )
-                for b, runtime in zip(backbones, self._runtimes, strict=True)
-            ]
-
-        pending: deque[list[Future[Features]]] = deque()
+        viewers = [
+            runtime.viewer(pictures[backbone.color_constancy][0], spatial)
+            for backbone, runtime in zip(backbones, self.runtimes, strict=True)
+        ]
+        pending: deque[tuple[Future[Features], ...]] = deque()
         self._in_progress.add(token := object())
         try:
             for index, view in enumerate(views):
-                share = max(1, self._runtimes[0].capacity // len(self._in_progress))
-                ahead = share if adaptive else share + 1
-                pending.extend(map(submit, views[index + len(pending) : index + ahead]))
+                # Views that may prove needless go in whole rounds. One that started as another
+                # ended would outlast the answer, and hold up the next photo.
+                if not (adaptive and pending):
+                    share = max(1, self.runtimes[0].capacity // len(self._in_progress))
+                    ahead = views[index + len(pending) : index + share + (not adaptive)]
+                    pending.extend(zip(*(viewer(ahead) for viewer in viewers), strict=True))
                 yield Look(view, [future.result() for future in pending.popleft()], gains)
         finally:
             self._in_progress.discard(token)

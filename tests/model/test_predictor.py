@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -11,7 +12,10 @@ import dermray
 from dermray.data.synthetic import KINDS, draw_lesion
 from dermray.model.folder import open_model
 from dermray.model.novelty import unit_length
+from dermray.model.predictor import Predictor
+from dermray.model.runtimes import Backend
 from dermray.model.spec import StoppingRule
+from dermray.model.views import View
 from tests.model.reference import Reference
 
 
@@ -61,6 +65,32 @@ def test_a_gpu_gives_the_cpus_answers(tiny_model, photos):
         assert probabilities(got) == pytest.approx(probabilities(expected), abs=0.01)
 
 
+def test_views_made_on_the_device_give_the_same_answers(tiny_model, photos):
+    predictor = Predictor(open_model(tiny_model), Backend("torch", "cpu", "fp32"))
+    images = [photos[0], draw_lesion("nevus", 0, size=(140, 90)), photos[5]]
+    alone = [predictor.predict(image, views=10) for image in images]
+    predictor.runtimes[0].renders_on_device = True
+    with patch("dermray.model.runtimes.torch.render", side_effect=AssertionError("Pillow")):
+        together = predictor.predict(images, views=10)
+    for got, expected in zip(together, alone, strict=True):
+        assert probabilities(got) == pytest.approx(probabilities(expected), abs=1e-5)
+        assert got.embedding == pytest.approx(expected.embedding, abs=1e-4)
+
+
+def test_an_oblique_view_is_left_to_pillow(tiny_model):
+    [runtime] = Predictor(open_model(tiny_model), Backend("torch", "cpu", "fp32")).runtimes
+    picture, views = draw_lesion("melanoma", 0), [View(angle=33)]
+    expected = runtime.viewer(picture)(views)[0].result().embedding
+    runtime.renders_on_device = True
+    assert np.array_equal(runtime.viewer(picture)(views)[0].result().embedding, expected)
+
+
+def test_more_views_than_a_batch_holds_are_all_answered(tiny_model):
+    [runtime] = Predictor(open_model(tiny_model), Backend("torch", "cpu", "fp32")).runtimes
+    futures = runtime.viewer(draw_lesion("nevus", 0))([View()] * (2 * runtime.capacity + 1))
+    assert all(future.result(timeout=60).embedding.any() for future in futures)
+
+
 def test_an_answer_does_not_depend_on_company_or_the_form_of_the_input(predictor, photos):
     together = predictor.predict(photos[::-1])[-1]
     picture = Image.open(photos[0])
@@ -102,6 +132,20 @@ def test_auto_gives_the_answer_of_the_views_that_it_spent(tiny_model, photos):
             adaptive.predict(photo, views=prediction.views).probabilities
             == prediction.probabilities
         )
+
+
+@pytest.mark.parametrize(("needed", "rounds"), [(1, [2]), (2, [2]), (3, [2, 2]), (4, [2, 2])])
+def test_a_lone_photo_leaves_no_later_view_running(tiny_model, photos, needed, rounds):
+    model = open_model(tiny_model)
+    rule = StoppingRule(label_margin=1, tag_margin=0)
+    model = replace(model, spec=model.spec.model_copy(update={"stopping": rule}))
+    predictor, asked = Predictor(model, Backend("torch", "cpu", "fp32")), []
+    [runtime] = predictor.runtimes
+    viewer, runtime.capacity = runtime.viewer(draw_lesion("nevus", 0)), 2
+    runtime.viewer = lambda *_: lambda views: asked.append(len(views)) or viewer(views)
+    with patch("dermray.model.predictor.is_settled", lambda _, views, __: views == needed):
+        assert predictor.predict(photos[0]).views == needed
+    assert asked == rounds
 
 
 @pytest.mark.parametrize(

@@ -3,17 +3,20 @@
 import os
 import platform
 import shutil
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Literal, NamedTuple, Protocol, get_args
 
 import numpy as np
+from PIL import Image
 
 from dermray.console import say
 from dermray.errors import UserError, suggestion
 from dermray.model.folder import Model
 from dermray.model.spec import BackboneSpec
+from dermray.model.views import View
 
 RuntimeName = Literal["auto", "torch", "openvino"]
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
@@ -25,6 +28,7 @@ class Features(NamedTuple):
 
 
 NO_SPATIAL = np.empty((0, 0), np.float32)  # they are a megabyte a view, so come only on request
+Viewer = Callable[[Sequence[View]], list[Future[Features]]]
 
 
 class Runtime(Protocol):
@@ -32,6 +36,9 @@ class Runtime(Protocol):
 
     def submit(self, view: np.ndarray, spatial: bool = False) -> Future[Features]:
         """Queue one uint8 view of shape (side, side, 3). Any thread may call this."""
+
+    def viewer(self, picture: Image.Image, spatial: bool = False) -> Viewer:
+        """Take a picture once. The function that is returned makes and queues views of it."""
 
 
 @dataclass(frozen=True)

@@ -4,57 +4,72 @@ import tempfile
 import threading
 import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import openvino as ov
+from PIL import Image
 
 from dermray.console import say
 from dermray.model.folder import Model
-from dermray.model.runtimes import NO_SPATIAL, Features
+from dermray.model.runtimes import NO_SPATIAL, Features, Viewer
 from dermray.model.spec import BackboneSpec, fingerprint
+from dermray.model.views import View, render
 from dermray.storage import Location, cache_folder
 
 _GRAPH_REVISION = 1  # raise it when `convert` changes, so that cached graphs are made again
 
 
+@cache
+def _core() -> ov.Core:
+    """One for the process, as each loads the CPU plugin anew."""
+    return ov.Core()
+
+
 def precisions() -> list[str]:
     """What this processor computes natively, fastest first."""
-    native = ov.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    native = _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
     return ["bf16", "fp32"] if "BF16" in native else ["fp32"]
+
+
+def compile_settings(precision: str, threads: int) -> dict[str, str | int]:
+    # A worker may lack the bf16 of the driver that chose it, and emulating it is slow.
+    in_bf16 = precision == "bf16" and "bf16" in precisions()
+    return {
+        "PERFORMANCE_HINT": "THROUGHPUT",
+        "INFERENCE_PRECISION_HINT": "bf16" if in_bf16 else "f32",
+        "INFERENCE_NUM_THREADS": threads,
+        "NUM_STREAMS": threads,
+        # Several workers on one machine would all pin themselves to the same cores.
+        "ENABLE_CPU_PINNING": False,
+    }
 
 
 class OpenVinoRuntime:
     def __init__(self, model: Model, backbone: BackboneSpec, precision: str, threads: int) -> None:
-        core = ov.Core()
+        core = _core()
         structure, weights = _graph_paths(backbone)
         if structure.name in model.held:
             graph = core.read_model(model.held[structure.name], model.held[weights.name])
         else:
             graph = core.read_model(convert(model, backbone))
-        # A worker may lack the bf16 of the driver that chose it, and emulating it is slow.
-        in_bf16 = precision == "bf16" and "bf16" in precisions()
-        self._compiled = core.compile_model(
-            graph,
-            "CPU",
-            {
-                "PERFORMANCE_HINT": "THROUGHPUT",
-                "INFERENCE_PRECISION_HINT": "bf16" if in_bf16 else "f32",
-                "INFERENCE_NUM_THREADS": threads,
-                "NUM_STREAMS": threads,
-                # Several workers on one machine would all pin themselves to the same cores.
-                "ENABLE_CPU_PINNING": False,
-            },
-        )
-        self.capacity = threads
+        self._compiled = core.compile_model(graph, "CPU", compile_settings(precision, threads))
+        self.capacity, self._side = threads, backbone.image_size
         # Two requests a stream, so that a core never waits for Python to hand it the next.
         self._pool = ThreadPoolExecutor(2 * threads, "openvino")
         self._thread = threading.local()
         # Two threads that make a process's first inference together can deadlock in the bindings.
-        self.submit(np.zeros((backbone.image_size, backbone.image_size, 3), np.uint8)).result()
+        self.submit(np.zeros((self._side, self._side, 3), np.uint8)).result()
 
     def submit(self, view: np.ndarray, spatial: bool = False) -> Future[Features]:
         return self._pool.submit(self._infer, view, spatial)
+
+    def viewer(self, picture: Image.Image, spatial: bool = False) -> Viewer:
+        def look(view: View) -> Features:  # in the pool, so that no view waits for another's crop
+            return self._infer(np.asarray(render(picture, view, self._side)), spatial)
+
+        return lambda views: [self._pool.submit(look, view) for view in views]
 
     def _infer(self, view: np.ndarray, spatial: bool) -> Features:
         if not hasattr(self._thread, "request"):

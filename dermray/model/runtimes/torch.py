@@ -1,5 +1,6 @@
 """Inference with torch. Views that wait together go through the network as one batch."""
 
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from queue import Empty, SimpleQueue
@@ -7,10 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
+from torch import Tensor
 
 from dermray.model.folder import Model
-from dermray.model.runtimes import NO_SPATIAL, Features
+from dermray.model.runtimes import NO_SPATIAL, Features, Viewer
+from dermray.model.runtimes.tensor_views import render_tensor, to_device
 from dermray.model.spec import BackboneSpec
+from dermray.model.views import View, render
 from dermray.model.weights import load_backbone
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -26,7 +31,7 @@ def arithmetic(device: str, precision: str) -> AbstractContextManager:
 
 
 class _Request(NamedTuple):
-    view: np.ndarray
+    view: np.ndarray | Tensor
     spatial: bool
     answer: Future[Features]
 
@@ -35,8 +40,12 @@ class TorchRuntime:
     def __init__(self, model: Model, backbone: BackboneSpec, device: str, precision: str) -> None:
         self._network = load_backbone(model, backbone).to(device)
         self._network.to(memory_format=torch.channels_last)
-        self._device, self._precision = device, precision
+        self._device, self._precision, self._side = device, precision, backbone.image_size
         self.capacity = 4 if device == "cpu" else 64
+        # Pillow is the faster on a CPU, and an Apple GPU takes work from one thread only.
+        self.renders_on_device = device == "cuda"
+        # One thread bounds the memory of resampling, and keeps it all on the default stream.
+        self._renderer = ThreadPoolExecutor(1, "views")
         self._waiting: SimpleQueue[_Request] = SimpleQueue()
         if device == "cuda":
             if precision == "fp32":
@@ -50,9 +59,27 @@ class TorchRuntime:
             self._workers = ThreadPoolExecutor(1, "torch")
 
     def submit(self, view: np.ndarray, spatial: bool = False) -> Future[Features]:
-        self._waiting.put(request := _Request(view, spatial, Future()))
-        self._workers.submit(self._run_batch)
-        return request.answer
+        return self._queue([view], spatial)[0]
+
+    def viewer(self, picture: Image.Image, spatial: bool = False) -> Viewer:
+        photo = None
+        if self.renders_on_device:
+            photo = self._renderer.submit(to_device, np.asarray(picture), self._device).result()
+
+        def make(views: Sequence[View]) -> Sequence[np.ndarray | Tensor]:
+            if photo is None or any(view.angle % 90 for view in views):
+                return [np.asarray(render(picture, view, self._side)) for view in views]
+            return list(self._renderer.map(lambda v: render_tensor(photo, v, self._side), views))
+
+        return lambda views: self._queue(make(views), spatial)
+
+    def _queue(self, views: Sequence[np.ndarray | Tensor], spatial: bool) -> list[Future[Features]]:
+        requests = [_Request(view, spatial, Future()) for view in views]
+        for request in requests:
+            self._waiting.put(request)
+        for _ in requests[:: self.capacity]:
+            self._workers.submit(self._run_batch)
+        return [request.answer for request in requests]
 
     def _run_batch(self) -> None:
         batch: list[_Request] = []
@@ -70,11 +97,12 @@ class TorchRuntime:
                 request.answer.set_result(features)
 
     def _infer(self, batch: list[_Request]) -> list[Features]:
-        shape = len(batch), *batch[0].view.shape
-        views = torch.empty(shape, dtype=torch.uint8, pin_memory=self._device == "cuda")
-        np.stack([request.view for request in batch], out=views.numpy())
+        """`batch` holds its views until the answers are back, so no stream can reuse them."""
+        if self._device == "cuda":
+            torch.cuda.current_stream().wait_stream(torch.cuda.default_stream())  # the renderer's
+        views = [v if isinstance(v, Tensor) else to_device(v, self._device) for v, _, _ in batch]
         with torch.inference_mode(), arithmetic(self._device, self._precision):
-            grids, embeddings = self._network(views.to(self._device, non_blocking=True))
+            grids, embeddings = self._network(torch.stack(views))
         return [
             Features(grid.cpu().float().numpy() if request.spatial else NO_SPATIAL, embedding)
             for request, grid, embedding in zip(batch, grids, embeddings.cpu().numpy(), strict=True)
