@@ -101,12 +101,14 @@ def _open(data: bytes) -> Image.Image:
 def _load(image: Image.Image, data: bytes, short_side: int | None, holding: Holding) -> Photo:
     size = image.size
     check_pixels(*size)
-    is_drafted = bool(short_side and image.draft(None, (short_side, short_side)))
+    is_jpeg = image.format in ("JPEG", "MPO")  # a phone's JPEG with a second picture is an MPO
+    # The draft of a HEIC file would be its embedded thumbnail, which is not the photo.
+    is_drafted = bool(is_jpeg and short_side and image.draft(None, (short_side, short_side)))
     # A progressive JPEG holds all its coefficients in memory, however small the draft.
     width, height = size if image.info.get("progressive") else image.size
     with holding(width * height):
         image.load()
-        if image.format == "JPEG" and _ends_early(image, data, short_side):
+        if is_jpeg and _ends_early(image, data, short_side):
             raise ImageError("the image is damaged or truncated (its last rows are missing)")
         photo = _develop(image, size if is_drafted else image.size, short_side)
     return _bare(photo.image, photo.size)

@@ -9,7 +9,7 @@ from PIL import Image
 from pydicom import encaps, pixels, uid
 
 from dermray.data.limits import MAX_BYTES, check_pixels
-from dermray.errors import ImageError
+from dermray.errors import ImageError, OversizeImageError
 
 _META_START = 144  # after the preamble, "DICM", and the element that gives the header's length
 
@@ -39,7 +39,9 @@ class Dicom:
         low, high = 0.0, 2.0**dataset.BitsStored - 1
         if self._colours == "PALETTE COLOR":
             values = pixels.apply_color_lut(values, dataset)[..., :3]
-            high = np.iinfo(values.dtype).max
+            # A palette's 8-bit entries may each be stored in 16.
+            bits = min(dataset.RedPaletteColorLookupTableDescriptor[2], 8 * values.itemsize)
+            high = 2.0**bits - 1
         elif self._colours.startswith("MONOCHROME"):
             if dataset.get("WindowWidth"):
                 values = pixels.apply_modality_lut(values, dataset)
@@ -79,4 +81,6 @@ def _refuse_deflate_bomb(data: bytes) -> None:
     if uid.DeflatedExplicitVRLittleEndian.encode() in data[:body]:
         inflated = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data[body:], MAX_BYTES + 1)
         if len(inflated) > MAX_BYTES:
-            raise ImageError(f"the file unpacks to over the limit of {MAX_BYTES // 10**6} MB")
+            raise OversizeImageError(
+                f"the file unpacks to over the limit of {MAX_BYTES // 10**6} MB"
+            )

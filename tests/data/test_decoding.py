@@ -100,6 +100,12 @@ def test_a_phones_jpeg_with_a_second_picture_gives_the_first():
     assert_shows(decode(saved(PICTURE, "MPO", save_all=True, append_images=[second]), 16))
 
 
+def test_a_heic_files_thumbnail_does_not_stand_in_for_the_photo():
+    large = PICTURE.repeat(2, 0).repeat(2, 1)
+    photo = decode(saved(large, "HEIF", thumbnails=[96]), 40)
+    assert np.array_equal(photo.image, decode(saved(large, "HEIF"), 40).image)
+
+
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "HEIF"])
 def test_a_colour_profile_is_applied(format):
     grey = np.full((64, 96, 3), 128, np.uint8)
@@ -199,11 +205,13 @@ def test_a_truncated_file_is_an_error(format):
         decode(data[: len(data) * 2 // 3], 16)
 
 
+@pytest.mark.parametrize("format", ["JPEG", "MPO"])
 @pytest.mark.parametrize("short_side", [None, 16])
-def test_a_cut_jpeg_that_kept_its_end_marker_is_an_error_but_real_grey_is_not(short_side):
+def test_a_cut_jpeg_that_kept_its_end_marker_is_an_error_but_real_grey_is_not(format, short_side):
     picture = np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8)
     picture[32:] = 128
-    data = saved(picture, "JPEG")
+    second = {"save_all": True, "append_images": [Image.new("RGB", (8, 8))]}
+    data = saved(picture, format, **(second if format == "MPO" else {}))
     assert decode(data, short_side).image.getpixel((-1, -1)) == (128, 128, 128)
     with pytest.raises(ImageError, match="last rows are missing"):
         decode(data[: len(data) // 2] + b"\xff\xd9", short_side)

@@ -60,11 +60,13 @@ def test_luma_and_chroma_become_rgb():
     assert_shows(decode(encoded(dataset(red, "YBR_FULL"))), (255, 0, 0), tolerance=1)
 
 
-def test_a_palette_is_looked_up():
+@pytest.mark.parametrize(("bits", "scale"), [(16, 257), (8, 1)])
+def test_a_palette_is_looked_up(bits, scale):
     made = dataset(quarters(range(4), "u1"), "PALETTE COLOR")
     for name, table in zip(("Red", "Green", "Blue"), QUARTERS.reshape(4, 3).T, strict=True):
-        made.add_new(f"{name}PaletteColorLookupTableDescriptor", "US", [4, 0, 16])
-        made.add_new(f"{name}PaletteColorLookupTableData", "OW", table.repeat(2).tobytes())
+        made.add_new(f"{name}PaletteColorLookupTableDescriptor", "US", [4, 0, bits])
+        entries = (table.astype("<u2") * scale).tobytes()
+        made.add_new(f"{name}PaletteColorLookupTableData", "OW", entries)
     assert_shows(decode(encoded(made)), tolerance=0)
 
 
