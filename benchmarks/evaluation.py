@@ -24,7 +24,7 @@ def write_inputs(folder: Path, rows: int, tags: int) -> None:
     from pyarrow import csv
 
     from dermray.model.folder import sha256
-    from dermray.model.membership import Membership
+    from dermray.model.membership import Membership, SplitImage
     from dermray.model.spec import BackboneSpec, Member, ModelSpec
     from dermray.results import ResultsManifest, write_results
     from dermray.storage import Location
@@ -59,7 +59,7 @@ def write_inputs(folder: Path, rows: int, tags: int) -> None:
     )
     # RESULTS has no ids, so each lesion of the truth must be looked up in the model's split.
     split = Membership.of(
-        ("train", f"image {n}", f"lesion {n}", None) for n in range(10_000)
+        SplitImage("train", f"image {n}", f"lesion {n}") for n in range(10_000)
     ).pack()
     spec = ModelSpec(
         members=(Member(backbone=backbone),),

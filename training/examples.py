@@ -14,7 +14,7 @@ from dermray.data.patient import Patient
 from dermray.data.sources import ImageFile, image_files
 from dermray.data.splits import drop_copies, drop_rare
 from dermray.errors import ImageError, UserError
-from dermray.model.membership import Membership
+from dermray.model.membership import Membership, SplitImage
 from dermray.model.spec import fingerprint
 from dermray.results import METADATA
 from dermray.training.photos import PhotoCache, PhotoFacts
@@ -86,8 +86,8 @@ class Examples:
         ids = (self.listing[name].to_pylist() for name in ("lesion_id", "patient_id", "image_id"))
         rows = zip(self.splits, self.photos, self.copies, *ids, strict=True)
         return Membership.of(
-            (split, digest, *names)
-            for split, photo, copies, *names in rows
+            SplitImage(split, digest, lesion, patient, image_id)
+            for split, photo, copies, lesion, patient, image_id in rows
             for digest in (photo.sha256, *copies)
         )
 

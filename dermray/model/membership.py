@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -14,6 +14,16 @@ SPLITS = ("train", "validation", "test")  # from the most seen to the least
 UNSEEN = "unseen"
 
 
+class SplitImage(NamedTuple):
+    """An image of a training run, with all that it may be known by later."""
+
+    split: str
+    sha256: str
+    lesion_id: str | None = None
+    patient_id: str | None = None
+    image_id: str | None = None
+
+
 def _hashes(**ids: str | None) -> list[int]:
     digests = (
         hashlib.sha256(f"{kind}:{id_}".encode()).digest() for kind, id_ in ids.items() if id_
@@ -21,19 +31,27 @@ def _hashes(**ids: str | None) -> list[int]:
     return [int.from_bytes(digest[:8], "little") for digest in digests]
 
 
+def _spellings(id_: str | None) -> set[str]:
+    """`P1` and `p1` are one patient, but an id was hashed as its table wrote it."""
+    return {id_, id_.lower(), id_.upper(), id_.capitalize()} if id_ else set()
+
+
 @dataclass(frozen=True)
 class Membership:
     hashes: dict[str, np.ndarray]  # by split, sorted
 
     @classmethod
-    def of(cls, rows: Iterable[Sequence[Any]]) -> "Membership":
-        """From each image's split, SHA-256, lesion id, patient id and, if given, image id."""
+    def of(cls, images: Iterable[SplitImage]) -> "Membership":
         found: dict[str, list[int]] = {split: [] for split in SPLITS}
-        for split, image, lesion, patient, *names in rows:
+        for image in images:
             # Lesion ids may repeat between patients, so those with a patient are kept apart.
-            kind = "patients_lesion" if patient else "lesion"
-            found[split] += _hashes(image=image, patient=patient, **{kind: lesion})
-            found[split] += _hashes(isic=isic_id(names[0]) if names else None)
+            kind = "patients_lesion" if image.patient_id else "lesion"
+            found[image.split] += _hashes(
+                image=image.sha256,
+                isic=isic_id(image.image_id),
+                patient=image.patient_id,
+                **{kind: image.lesion_id},
+            )
         return cls({split: np.unique(np.array(found[split], np.uint64)) for split in SPLITS})
 
     @classmethod
@@ -57,9 +75,12 @@ class Membership:
         image_id: str | None = None,
     ) -> str:
         """The most seen split that holds this image, its lesion or its patient."""
-        orphan = None if patient else lesion
-        ids = {"image": image, "isic": isic_id(image_id), "lesion": lesion, "patient": patient}
-        keys = np.array(_hashes(**ids, patients_lesion=orphan), np.uint64)
+        hashes = _hashes(image=image, isic=isic_id(image_id))
+        for name in _spellings(lesion):
+            hashes += _hashes(lesion=name, patients_lesion=None if patient else name)
+        for name in _spellings(patient):
+            hashes += _hashes(patient=name)
+        keys = np.array(hashes, np.uint64)
         for split in SPLITS:
             known = self.hashes[split]
             if (known.searchsorted(keys, "right") > known.searchsorted(keys, "left")).any():

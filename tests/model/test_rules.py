@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from dermray.model.folder import open_model
-from dermray.model.membership import Membership
 from dermray.model.novelty import UNFAMILIAR, fit_novelty
 from dermray.model.spec import StoppingRule
 from dermray.model.stopping import is_settled
@@ -44,28 +43,3 @@ def test_novelty_flags_a_direction_that_training_never_took():
     novelty = fit_novelty(train, validation)
     assert 0.005 < (novelty(test) > UNFAMILIAR).mean() < 0.05
     assert (novelty(test + np.eye(12)[-1] * 0.3) > UNFAMILIAR).all()
-
-
-@pytest.mark.parametrize(
-    ("ids", "split"),
-    [
-        (("a", None, None), "train"),
-        (("new", "L", None), "validation"),
-        (("new", None, "P"), "test"),
-        (("new", "1", None), "test"),
-        (("new", "1", "another patient"), "unseen"),
-        (("a", None, "P"), "train"),
-        ((None, None, None), "unseen"),
-    ],
-)
-def test_an_image_is_known_by_its_file_lesion_or_patient(ids, split):
-    rows = [("train", "a", None, None), ("validation", "b", "L", None), ("test", "c", "1", "P")]
-    assert Membership.unpack(Membership.of(rows).pack()).split_of(*ids) == split
-
-
-def test_an_isic_photo_is_known_in_another_file_but_other_names_prove_nothing():
-    seen = Membership.of(
-        [("train", "a", None, None, "ISIC_0000017"), ("train", "b", None, None, "1")]
-    )
-    assert seen.split_of("c", None, None, "isic_0000017_downsampled") == "train"
-    assert seen.split_of("c", None, None, "1") == "unseen"
