@@ -7,7 +7,7 @@ import typer
 
 import dermray
 from dermray.cli import audit, demo, download, evaluate, explain, index, labels, score, serve, train
-from dermray.console import console
+from dermray.console import say
 from dermray.errors import UserError
 
 _USER_ERROR = 2
@@ -17,6 +17,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # its tracebacks can show patients' fields
     rich_markup_mode="markdown",
+    epilog="Start with `dermray demo`, or `dermray score PHOTOS --model starter --out scores`.",
 )
 app.command()(demo.demo)
 app.command()(download.download)
@@ -63,7 +64,7 @@ def main() -> None:
     try:
         app(prog_name="dermray")
     except UserError as error:
-        console.print(f"Error: {error}", style="red")
+        say(f"Error: {error}", style="red")
         sys.exit(_USER_ERROR)
 
 

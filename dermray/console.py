@@ -1,5 +1,6 @@
 """Messages and progress bars. They go to stderr, which leaves stdout to `--json`."""
 
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,8 +14,13 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 _SECONDS_BETWEEN_LOG_LINES = 30
 
 
-def say(message: str) -> None:
-    console.print(message)
+def say(message: str, style: str | None = None) -> None:
+    console.print(printable(message), style=style)
+
+
+def printable(text: str) -> str:
+    """Without control codes, by which a file name or a label could steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
 
 
 def counted(number: int, noun: str, plural: str | None = None) -> str:

@@ -2,6 +2,8 @@
 
 import os
 import shlex
+import shutil
+import sys
 from pathlib import Path
 
 import dermray
@@ -63,7 +65,28 @@ def demo(out: str | os.PathLike[str] = "runs/demo") -> None:
     dermray.search(photo, index, out=folder / "similar.png")
 
     console.rule("Next")
-    say(f"Open {report}, {folder / 'heatmap.png'} and {folder / 'similar.png'}.")
-    serve = shlex.join(["dermray", "serve", "--model", str(model), "--index", str(index)])
-    say(f"Try the web page:       {serve}")
-    say("Score your own photos:  dermray score PHOTOS --model starter --out scores")
+    say(next_steps(folder))
+
+
+def next_steps(folder: Path) -> str:
+    serve = ["dermray", "serve", "--model", f"{folder}/model", "--index", f"{folder}/index"]
+    return f"""Open:
+  {folder}/report.html   figures, charts and the surest mistakes
+  {folder}/heatmap.png   where the model looked
+  {folder}/similar.png   a photo beside its nearest cases
+
+Try the web page:
+{_activation()}  {shlex.join(serve)}
+
+Then score and search your own photos:
+  dermray score PHOTOS --model starter --out scores
+  dermray index build scores --out index
+  dermray search PHOTO --index index --out similar.png"""
+
+
+def _activation() -> str:
+    """`make demo` runs the command from an environment that the user's shell has not entered."""
+    script = Path(sys.executable).with_name("activate")
+    if shutil.which("dermray") == str(script.with_name("dermray")) or not script.exists():
+        return ""
+    return f"  source {shlex.quote(os.path.relpath(script))}\n"

@@ -4,6 +4,7 @@ import typer
 
 import dermray
 from dermray.cli import options
+from dermray.cli.printing import print_table
 from dermray.console import counted, say
 
 if TYPE_CHECKING:
@@ -13,7 +14,7 @@ _LISTED = 10  # findings of each kind
 
 
 def audit(
-    results: Annotated[str, typer.Argument(help="The folder that `score` wrote.")],
+    results: options.Results,
     labels: options.Labels = None,
     tags: options.Tags = None,
     metadata: options.Metadata = None,
@@ -23,15 +24,13 @@ def audit(
         str | None,
         typer.Option(metavar="RESULTS", help="The other side, such as the training set."),
     ] = None,
-    json: options.Json = False,
-    report: Annotated[
-        str | None, typer.Option(metavar="FILE.html", help="Write a page of pictures.")
-    ] = None,
+    as_json: options.Json = False,
+    report: options.Report = None,
 ) -> None:
     """Find copies, leaks across a split, and labels that their neighbours contradict."""
     tables = options.tables(labels, tags, metadata, column, label_map)
     found = dermray.audit(results, tables, against=against, report=report)
-    if json:
+    if as_json:
         print(found.model_dump_json(indent=1))
     else:
         _print(found)
@@ -42,8 +41,6 @@ def audit(
 
 
 def _print(found: "Audit") -> None:
-    from dermray.cli.printing import print_table
-
     def name(image: "Audited") -> str:
         return f"{image.path} ({image.side})" if image.side else image.path
 

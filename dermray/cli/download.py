@@ -1,12 +1,12 @@
-"""`dermray download`."""
-
 from typing import Annotated
 
 import typer
 
+from dermray.console import say
+
 
 def download(
-    dataset: Annotated[str, typer.Argument(help="The data set: isic2018.")],
+    dataset: Annotated[str, typer.Argument(metavar="NAME", help="The data set: isic2018.")],
     out: Annotated[str, typer.Option(metavar="DIR", help="The folder to put it in.")],
     part: Annotated[str, typer.Option(help="train, val or test.")] = "train",
     mirror: Annotated[
@@ -14,7 +14,6 @@ def download(
     ] = None,
 ) -> None:
     """Download a public data set, ready to train on. Run it again to resume."""
-    from dermray.console import say
     from dermray.data import download as public_data
 
     files = public_data.download(dataset, out, part, mirror=mirror)

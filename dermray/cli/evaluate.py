@@ -7,18 +7,17 @@ import typer
 import dermray
 from dermray.cli import options
 from dermray.cli.printing import print_table
-from dermray.console import counted, say
+from dermray.console import counted, printable, say
 
 if TYPE_CHECKING:
     from dermray.pipelines.evaluation.record import Evaluation
 
 _MOST_CLASSES = 9  # of a confusion matrix that fits a terminal; ISIC 2019 has as many
 _Cell = str | int | float | tuple[float, float] | None
-_Results = Annotated[str, typer.Argument(help="The folder that `score` wrote.")]
 
 
 def evaluate(
-    results: _Results,
+    results: options.Results,
     labels: options.Labels = None,
     tags: options.Tags = None,
     metadata: options.Metadata = None,
@@ -32,9 +31,7 @@ def evaluate(
         str | None, typer.Option("--index", metavar="INDEX", help="Judge its nearest cases too.")
     ] = None,
     as_json: options.Json = False,
-    report: Annotated[
-        str | None, typer.Option(metavar="FILE.html", help="Write a page with charts and photos.")
-    ] = None,
+    report: options.Report = None,
 ) -> None:
     """Judge results against the truth, on the images that the model has not seen."""
     evaluation = dermray.evaluate(
@@ -50,13 +47,13 @@ def evaluate(
     else:
         _print(evaluation)
     for caveat in evaluation.caveats():
-        (say if as_json else print)(_text(caveat))
+        (say if as_json else print)(printable(caveat))
     if report:
         say(f"Wrote {report}.")
 
 
 def export(
-    results: _Results,
+    results: options.Results,
     out: Annotated[str, typer.Option(metavar="FILE", help="The CSV file to write.")],
     format: Annotated[
         Literal["csv", "isic"], typer.Option(help="A flat table, or a challenge submission.")
@@ -89,6 +86,10 @@ def _print(e: "Evaluation") -> None:
                 for start, c in [*classes, (("Mean", e.n, e.bmca), e.diagnosis.mean)]
             ],
         )
+        print(
+            "Recall is how often the true class comes first. BMCA, the balanced multiclass\n"
+            "accuracy, is its mean. Sensitivity and specificity take a probability above 0.5.\n"
+        )
         if len(names := list(e.diagnosis.classes)) <= _MOST_CLASSES:
             confused = zip(names, e.diagnosis.confusion, strict=True)
             rows = [(name, *(n / sum(row) for n in row)) for name, row in confused if any(row)]
@@ -112,7 +113,7 @@ def _print(e: "Evaluation") -> None:
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[_Cell]]) -> None:
-    print_table(list(map(_text, headings)), [[_text(cell) for cell in row] for row in rows])
+    print_table(headings, [[_text(cell) for cell in row] for row in rows])
     print()
 
 
@@ -124,4 +125,4 @@ def _text(cell: _Cell) -> str:
             return f"{cell:.3f}"
         case (low, high):
             return f"{low:.3f}-{high:.3f}"
-    return "-" if cell is None else "".join(filter(str.isprintable, str(cell)))
+    return "-" if cell is None else str(cell)

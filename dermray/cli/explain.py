@@ -8,7 +8,7 @@ from dermray.console import counted, say
 
 
 def explain(
-    image: Annotated[str, typer.Argument(help="One photo.")],
+    image: Annotated[str, typer.Argument(metavar="IMAGE", help="One photo.")],
     model: options.Model,
     out: Annotated[str, typer.Option(metavar="FILE.png", help="The heat map over the photo.")],
     age: Annotated[str | None, typer.Option(help="In years.")] = None,

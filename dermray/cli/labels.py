@@ -1,9 +1,8 @@
-"""`dermray labels merge`."""
-
 from typing import Annotated, Literal
 
 import typer
 
+import dermray
 from dermray.cli import options
 from dermray.console import say
 
@@ -21,7 +20,6 @@ def merge(
     column: options.Columns = None,
 ) -> None:
     """Map several atlases' names for diagnoses onto one taxonomy."""
-    from dermray import merge_labels
-
-    merge_labels(tables, reference, rule=rule, out=out, columns=options.pairs("--column", column))
+    columns = options.pairs("--column", column)
+    dermray.merge_labels(tables, reference, rule=rule, out=out, columns=columns)
     say(f"Wrote {out}. Give it to train or evaluate as --label-map.")

@@ -7,7 +7,7 @@ import typer
 from dermray.errors import UserError
 
 if TYPE_CHECKING:
-    from dermray.data.cases import Tables
+    from dermray.data.table_options import Tables
 
 Many = list[str] | None
 
@@ -19,9 +19,17 @@ def _table_option(flag: str, text: str, metavar: str = "TABLE") -> typer.models.
 Labels = Annotated[Many, _table_option("--labels", "Diagnoses: CSV, TSV, xlsx or Parquet.")]
 Tags = Annotated[Many, _table_option("--tags", "Lesion tags, as columns or as a list.")]
 Metadata = Annotated[Many, _table_option("--metadata", "Age, sex, site, lesion and patient.")]
-Columns = Annotated[Many, _table_option("--column", "Say what a column means.", "ROLE=NAME")]
+Columns = Annotated[
+    Many, _table_option("--column", "Say what a column means: label=Histology.", "ROLE=NAME")
+]
 LabelMap = Annotated[str | None, _table_option("--label-map", "From `labels merge`.", "MAP.csv")]
-Where = Annotated[Many, typer.Option(metavar="COLUMN=VALUE", help="Take only rows that match.")]
+Where = Annotated[
+    Many, typer.Option(metavar="COLUMN=VALUE", help="Only those that match: site=face, age=40-60.")
+]
+Results = Annotated[str, typer.Argument(metavar="RESULTS", help="The --out folder of `score`.")]
+Report = Annotated[
+    str | None, typer.Option(metavar="FILE.html", help="Also write a page, with photos.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON to stdout.")]
 
 Model = Annotated[
@@ -29,13 +37,14 @@ Model = Annotated[
 ]
 Views = Annotated[
     str,
-    typer.Option(metavar="auto|N", help="Test views an image; auto spends them where in doubt."),
+    typer.Option(metavar="auto|N", help="Crops and flips to average; auto stops once it is sure."),
 ]
 Runtime = Annotated[
     Literal["auto", "torch", "openvino"], typer.Option(help="What runs the network.")
 ]
 Precision = Annotated[
-    Literal["auto", "fp32", "bf16", "fp16", "int8"], typer.Option(help="Its arithmetic.")
+    Literal["auto", "fp32", "bf16", "fp16", "int8"],
+    typer.Option(help="Its arithmetic. No runtime offers int8."),
 ]
 
 
