@@ -14,6 +14,7 @@ from dermray.errors import UserError, suggestion
 
 _NAMES = load("columns")
 _MOST_SPELLINGS_OF_FLAGS = 20
+_MOST_SHOWN = 10  # columns of one role
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,11 @@ class Layout:
         return (len(names) > 1 or role == "tags") and all(name in self.flags for name in names)
 
     def __str__(self) -> str:
-        return "  ".join(f"{role}={','.join(names)}" for role, names in self.roles.items())
+        def shown(names: list[str]) -> str:
+            more = f",... ({len(names)} columns)" if len(names) > _MOST_SHOWN else ""
+            return ",".join(names[:_MOST_SHOWN]) + more
+
+        return "  ".join(f"{role}={shown(names)}" for role, names in self.roles.items())
 
 
 def columns_named(table: pd.DataFrame, typed: str) -> list[str]:
@@ -98,10 +103,14 @@ def find_layout(
     return Layout(roles, pd.concat([flags.clean, named_flags], axis=1))
 
 
+def withdrawing_columns(table: pd.DataFrame) -> list[str]:
+    return columns_named(table, ",".join(_NAMES["flags"]["withdrawn"]))
+
+
 def withdrawn_rows(table: pd.DataFrame) -> pd.Series:
     """Rows marked as not to be used, with a yes (as in SkinCon) or with a reason."""
     withdrawn = pd.Series(False, index=table.index)
-    for column in columns_named(table, ",".join(_NAMES["flags"]["withdrawn"])):
+    for column in withdrawing_columns(table):
         marks, reasons = parse_column(table[column], parse_flag, "float32")
         withdrawn |= marks.eq(1) | table[column].isin(reasons)
     return withdrawn

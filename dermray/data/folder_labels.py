@@ -6,6 +6,7 @@ import pandas as pd
 
 from dermray.data.archives import SUFFIXES
 from dermray.data.cells import split_named
+from dermray.data.diagnoses import is_standard
 from dermray.data.vocabulary import words
 
 # Folders that only hold files: `images`, `HAM10000_images_part_1`, `batch 2`.
@@ -17,14 +18,14 @@ def read_folders(images: pd.DataFrame) -> pd.DataFrame:
     """Each image's `label` and `split`, where its folders give them.
 
     The class is the first folder in which a source's paths differ, leaving aside those named
-    train, val or test. Folders below it, such as one for each patient, mean nothing. An archive
-    is a folder too: `mel.zip` holds `mel`.
+    train, val or test, and those above standard diagnoses, as in `north/mel`. Folders below the
+    class mean nothing. An archive is a folder too: `mel.zip` holds `mel`.
     """
     folders = images["path"].str.replace(r"(^|/)[^/]*$", "", n=1, regex=True)
     keyed = pd.DataFrame({"source": images["source"].fillna(""), "folder": folders})
     found = keyed.drop_duplicates(ignore_index=True)
     names = found["folder"].map(lambda folder: list(filter(_may_be_class, _parts(folder))))
-    levels = names.groupby(found["source"]).agg(_first_difference)
+    levels = names.groupby(found["source"]).agg(_class_level)
     found["label"] = list(map(_class_at, names, found["source"].map(levels)))
     # A source's only folder wraps its images, unless other sources have a class of that name.
     alone = found["source"].map(levels) < 0
@@ -43,11 +44,16 @@ def _may_be_class(folder: str) -> bool:
     return bool(folder) and not is_container and not split_named(folder)
 
 
-def _first_difference(paths: pd.Series) -> int:
-    for level in range(max(map(len, paths))):
-        if len({path[level] for path in paths if len(path) > level}) > 1:
-            return level
-    return -1
+def _class_level(paths: pd.Series) -> int:
+    """How deep the classes lie, or -1 where the paths never differ."""
+    depths = range(max(map(len, paths)))
+    names = {level: {path[level] for path in paths if len(path) > level} for level in depths}
+    differing = [level for level in depths if len(names[level]) > 1]
+    known = {level: sum(map(is_standard, names[level])) for level in differing}
+    if differing and known[differing[0]]:
+        return differing[0]
+    diagnoses = (level for level in differing if 2 * known[level] > len(names[level]))
+    return next(diagnoses, min(differing, default=-1))
 
 
 def _class_at(path: list[str], level: int) -> str | None:

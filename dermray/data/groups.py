@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from dermray.data.isic_ids import ISIC_ID
+from dermray.data.isic_ids import isic_ids
 
 
 def group_ids(cases: pd.DataFrame) -> np.ndarray:
@@ -28,8 +28,7 @@ def photo_ids(cases: pd.DataFrame) -> np.ndarray:
 def _photo_keys(cases: pd.DataFrame) -> list[np.ndarray]:
     keys = [_codes(cases["sha256"])] if "sha256" in cases else []
     if "image_id" in cases:
-        ids = cases["image_id"].astype("str")
-        keys.append(_codes(ids.where(ids.str.match(ISIC_ID)).str[:12]))
+        keys.append(_codes(isic_ids(cases["image_id"])))
     return keys
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dermray.data.isic_ids import ISIC_ID
+from dermray.data.isic_ids import isic_ids
 from dermray.data.vocabulary import words
 from dermray.errors import UserError
 
@@ -164,7 +164,7 @@ class _Match:
         files = self.images.assign(code=of_image, image=np.arange(len(of_image)))
         files = files[np.isin(of_image, codes)]
         alone = ~files.duplicated(["code", "source"], keep=False)
-        one_photo = alone & files["image_id"].str.match(ISIC_ID)
+        one_photo = alone & isic_ids(files["image_id"]).notna()
         if "sha256" in files:
             one_photo |= files["sha256"] == files.groupby("code")["sha256"].transform("first")
         one_photo = one_photo.groupby(files["code"]).transform("all")

@@ -153,4 +153,6 @@ def _listed_tags(lists: pd.Series, renamed: Callable[[str], str]) -> pd.Series:
         given = (n.strip() for n in names if not is_unknown(n) and name_key(n) != "none")
         return TAG_SEPARATOR.join(map(renamed, given))
 
-    return cells.parse_column(lists, parse)[0].mask(lists.isna() | (lists == "[]"), "")
+    tags = cells.parse_column(lists, parse)[0].mask(lists == "[]", "")
+    # As with flags: where "none" is written out, a blank was never annotated.
+    return tags if (tags == "").any() else tags.mask(lists.isna(), "")

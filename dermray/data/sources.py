@@ -21,6 +21,7 @@ import pyarrow as pa
 from dermray.data import archives
 from dermray.data.archives import RAW, Archive, Member
 from dermray.data.limits import MAX_BYTES, check_bytes
+from dermray.data.table_options import TABLE_SUFFIXES
 from dermray.errors import ImageError, StorageError, UserError
 from dermray.storage import Entry, Location
 from dermray.store import store_folders
@@ -40,7 +41,6 @@ SCHEMA = pa.schema(
         ("fault", pa.large_string()),
     ]
 )
-TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xls", ".parquet", ".txt")
 
 _LOOSE = -2  # in place of a zip method: the image is a file of its own
 _ROWS_A_BATCH = 20_000
@@ -49,7 +49,7 @@ _LISTINGS_AT_ONCE = 16
 _NOT_IMAGES = re.compile(
     r"""(^|/)(\.[^./]|\.\.[^/]|__MACOSX/|__pycache__/|@eaDir/|\$RECYCLE\.BIN/|~\$)
     |(^|/)((licen[cs]e|readme|copying|notice|attribution)[^./]*|dicomdir|_success|icon\r)$
-    |\.(csv|tsv|xlsx?|ods|parquet|txt|md|rst|rtf|pdf|docx?|pptx?|html?|xml|xmp|aae|jsonl?|ya?ml
+    |\.(csv|tsv|xls[xm]?|ods|parquet|txt|md|rst|rtf|pdf|docx?|pptx?|html?|xml|xmp|aae|jsonl?|ya?ml
        |toml|ini|cfg|log|db|sqlite|lnk|url|py|ipynb|r|sh|md5|sha256|npy|npz|pkl|pt|pth|ckpt
        |safetensors|onnx|faiss|prom|mov|mp4|avi|tmp|part|crdownload)$""",
     re.IGNORECASE | re.VERBOSE,
@@ -147,7 +147,7 @@ def _list_source(location: Location, name: str, column: str | None, scratch: Pat
         if damage:
             raise UserError(f"Cannot read {location}: {damage}. Copy or download it again.")
         return _table(members, name)
-    if entry.path.lower().endswith(TABLE_SUFFIXES):
+    if entry.path.lower().endswith((*TABLE_SUFFIXES, ".txt")):
         from dermray.data.path_tables import listed_files
 
         column, files = listed_files(location, column)

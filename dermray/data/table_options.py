@@ -9,6 +9,7 @@ from dermray.errors import UserError, suggestion
 
 TablePath = str | PathLike[str]
 KINDS = ("labels", "tags", "metadata")
+TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".xlsm", ".xls")
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from dermray.data.table_options import TablePath
+from dermray.data.table_options import TABLE_SUFFIXES, TablePath
 from dermray.data.vocabulary import load, name_key
 from dermray.errors import UserError
 from dermray.storage import Location
-
-_WORKBOOKS = (".xlsx", ".xlsm", ".xls")
-TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", *_WORKBOOKS)
 
 _HEADER_WITHIN_ROWS = 50
 _BLOCK_BYTES = 1 << 22

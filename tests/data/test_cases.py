@@ -31,6 +31,11 @@ def test_one_table_gives_labels_and_metadata_in_the_images_order(join, capsys):
     assert "label=DX" in said
 
 
+def test_a_columns_name_cannot_steer_the_terminal(join, capsys):
+    join(labels="image,dx,odd\x1b[2J / a,nv,1")
+    assert "no role: odd[2J" in capsys.readouterr().err
+
+
 def test_without_tables_the_known_ids_pass_through(join):
     cases = join(listing("a.jpg", lesion_id=["L1"], source=["clinic"]))
     assert (cases["lesion_id"], cases["source"], cases["listed"]) == (["L1"], ["clinic"], [False])

@@ -99,6 +99,7 @@ def test_a_table_beside_its_source_speaks_of_that_source(tmp_path):
     assert read_cases(images, tables)["label"].tolist() == ["mel", "nv"]
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=30, deadline=None)
 @given(
     st.dictionaries(st.text("012ab", min_size=1), st.sampled_from(["x", "y", "z"]), min_size=1),

@@ -19,11 +19,17 @@ from tests.data.joining import listing
         ('image,tags / a,"scale, papule" / b,', [["papule", "scale"], []]),
         ("image,tags / a,\"['scale', 'ulcer']\" / b,[]", [["scale", "ulcer"], []]),
         ("image,tags / a,none / b,unknown", [[], None]),
+        ("image,tags / a,none / b,", [[], None]),
         ("image,tag / a,scale / a,papule", [["papule", "scale"], None]),
     ],
 )
 def test_each_layout_of_tags_gives_its_lists(join, table, tags):
     assert join(tags=table)["tags"] == tags
+
+
+def test_many_tags_are_counted_and_the_withdrawing_column_is_not_called_unused(join, capsys):
+    join(tags=f"image,{','.join(f'tag{n}' for n in range(12))},exclude / a{',1' * 12},0")
+    assert capsys.readouterr().err.endswith("tag9,... (12 columns)\n")
 
 
 def test_chosen_tags_are_the_only_ones(join):
