@@ -21,11 +21,12 @@ from dermray.model.novelty import unit_length
 from dermray.pipelines import audit_copies as copies
 from dermray.pipelines.audit_findings import Audit, Audited, Doubt, Link, Pair
 from dermray.pipelines.audit_labels import VOTERS, contradictions
+from dermray.pipelines.outputs import check_output_of
 from dermray.pipelines.pages import render_page
 from dermray.results import Results, open_results
 from dermray.retrieval.intake import scan_rows, scored_cases, scored_rows
 from dermray.storage import Location
-from dermray.storage_outputs import check_output, write_output
+from dermray.storage_outputs import write_output
 
 Folder = str | os.PathLike[str] | Location | Results
 
@@ -48,9 +49,10 @@ def audit(
             have scored them. Without it, leaks are sought between the images' own splits.
         report: an HTML file to write, with the findings as pictures.
     """
-    if report:
-        check_output(report)
     archives = [open_results(folder) for folder in (results, against) if folder is not None]
+    if report:
+        for archive in archives:
+            check_output_of(archive, report, ".html", ".htm")
     if len(archives) == 2 and archives[0].folder == archives[1].folder:
         raise UserError(f"--against is {results} itself. Leave it out to compare its own splits.")
     cases, sides = _read_cases(archives, tables or Tables())
@@ -113,7 +115,7 @@ def _read_cases(archives: list[Results], tables: Tables) -> tuple[pd.DataFrame, 
         sides = sides if len(sides) > 1 else []
         cases["side"] = cases["split"].where(cases["split"].isin(sides))
     cases["rank"] = pd.Index(sides, dtype="str").get_indexer(cases["side"])
-    cases["lesion"] = lesion_codes(cases["lesion_id"].str.lower(), cases["patient_id"].str.lower())
+    cases["lesion"] = lesion_codes(cases["lesion_id"], cases["patient_id"])
     return cases, sides
 
 

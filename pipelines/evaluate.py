@@ -26,6 +26,7 @@ from dermray.storage_outputs import write_output
 if TYPE_CHECKING:
     from dermray.retrieval.index import IndexSource
 
+_USUAL_UNFAMILIAR = 0.15  # a model flags a few of its own kind of images too
 # The first that a sample has is the one whose images `n` counts.
 _FIGURES: dict[str, Callable[[Any], tuple[dict[str, Estimate], object]]] = {
     "diagnosis": figures.diagnosis_figures,
@@ -87,7 +88,7 @@ def evaluate(
         missing_classes=sample.missing_classes,
         missing_tags=sample.missing_tags,
         strict_bmca=_strict_bmca(sample) if sample.unanswered else headlines.get("bmca"),
-        notes=sample.notes,
+        notes=[*sample.notes, *_unfamiliar(sample, next(iter(tasks.values())))],
         subgroups=parts,
     )
     if report is not None:
@@ -125,6 +126,15 @@ def _subgroups(
             yield Subgroup(column=column, value=value, classes=classes, **_figures(parts)[0])
 
 
+def _unfamiliar(sample: Sample, main: Task) -> Iterator[str]:
+    flagged = sample.cases["unfamiliar"].take(main.rows).eq("yes")
+    if flagged.mean() > _USUAL_UNFAMILIAR:
+        yield (
+            f"{flagged.mean():.0%} of these images are unlike those that the model was trained "
+            "on. --by unfamiliar judges them apart."
+        )
+
+
 def _strict_bmca(sample: Sample) -> float | None:
     if (task := sample.diagnosis) is None:
         return None
@@ -142,6 +152,9 @@ def _why_nothing(sample: Sample, results: Results) -> str:
     useful = {column: flag for column, flag, names in kinds if names or not spec.predicts}
     if cases[list(useful)].isna().all(axis=None):
         flags = " or ".join(useful.values())
+        if cases[["label", "tags"]].notna().any(axis=None):
+            lacked = "tags" if spec.classes else "diagnoses"
+            return f"The model of {results.folder} gives no {lacked}. Give a table with {flags}."
         return f"There is no truth for the images of {results.folder}. Give a table with {flags}."
     why = f"No image is left to evaluate: {'; '.join(sample.left_out.phrases()) or 'no tag fits'}."
     if sample.missing_classes.keys() == {"0", "1"}:

@@ -7,8 +7,9 @@ import pandas as pd
 import pyarrow.compute as pc
 
 from dermray.console import counted
-from dermray.data.cases import CASE_COLUMNS, Tables, join_tables
+from dermray.data.cases import CASE_COLUMNS, join_tables
 from dermray.data.groups import group_ids
+from dermray.data.table_options import Tables
 from dermray.errors import UserError
 from dermray.model.folder import STARTER, Model
 from dermray.model.membership import Membership
@@ -24,7 +25,7 @@ _DESCRIBED = ["age", "sex", "site"]
 _YES_NO = {True: "yes", False: "no"}
 
 
-def scored_cases(
+def cases_with_truth(
     results: Results, tables: Tables, asked: Sequence[str], notes: list[str]
 ) -> pd.DataFrame:
     """The tables' account of each row, and where they are silent, that of RESULTS.

@@ -4,8 +4,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from dermray import metrics
 from dermray.data.diagnoses import display_name
@@ -15,6 +13,7 @@ from dermray.pipelines.evaluation.sample import Sample
 from dermray.pipelines.evaluation.searches import Searches
 from dermray.pipelines.pages import render_page
 from dermray.results import Results
+from dermray.retrieval.intake import scan_rows
 
 _MISTAKES = 12
 _MOST_CLASSES = 20  # in the confusion matrix
@@ -51,15 +50,10 @@ def render_report(
     )
 
 
-def thumbnails(results: Results, paths: list[str]) -> dict[str, bytes | None]:
-    """Read from only the parts that hold these images."""
-    found: dict[str, bytes | None] = {}
-    for part in results.manifest.parts:
-        wanted = pc.is_in(results.read_part(part, ["path"])["path"], pa.array(paths, pa.string()))
-        if pc.any(wanted).as_py():
-            rows = results.read_part(part, ["path", "thumbnail"]).filter(wanted)
-            found |= zip(*rows.to_pydict().values(), strict=True)
-    return found
+def _thumbnails(results: Results, rows: np.ndarray) -> dict[str, bytes | None]:
+    """Those of these rows, by path."""
+    parts = scan_rows(results, ["path", "thumbnail"], np.unique(rows))
+    return {row["path"]: row["thumbnail"] for part in parts for row in part.to_pylist()}
 
 
 def _mistakes(sample: Sample, results: Results) -> list[Mistake]:
@@ -76,7 +70,7 @@ def _mistakes(sample: Sample, results: Results) -> list[Mistake]:
     order = np.flatnonzero(wrong)[np.argsort(-confidences[wrong], stable=True)]
     shown = order[~pd.Index(task.groups[order]).duplicated()][:_MISTAKES]
     paths = sample.cases["path"].take(task.rows[shown]).tolist()
-    pictures = thumbnails(results, paths)
+    pictures = _thumbnails(results, task.rows[shown])
     return [
         Mistake(path, pictures[path], _truth(task, row), task.names[top[row]], confidences[row])
         for path, row in zip(paths, shown, strict=True)
@@ -85,8 +79,8 @@ def _mistakes(sample: Sample, results: Results) -> list[Mistake]:
 
 def _examples(sample: Sample, searches: Searches, results: Results) -> list[list[Match]]:
     """Some queries, each followed by its neighbours."""
-    queries = sample.cases.take(searches.rows[[example.query for example in searches.examples]])
-    pictures, rows = thumbnails(results, queries["path"].tolist()), []
+    shown = searches.rows[[example.query for example in searches.examples]]
+    queries, pictures, rows = sample.cases.take(shown), _thumbnails(results, shown), []
     for example, query in zip(searches.examples, queries.itertuples(), strict=True):
         by_tags = not np.isnan(searches.tag_hits[example.query])
 

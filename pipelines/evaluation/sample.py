@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import BaseModel, Field
 
-from dermray.data.cases import Tables
 from dermray.data.diagnoses import is_malignant, map_to_classes, plain_name
+from dermray.data.table_options import Tables
 from dermray.pipelines import isic
-from dermray.pipelines.evaluation.cases import SEEN, scored_cases
+from dermray.pipelines.evaluation.cases import SEEN, cases_with_truth
 from dermray.pipelines.evaluation.figures import Task
 from dermray.results import Results
 from dermray.retrieval.filters import Filter
@@ -66,7 +66,7 @@ class Sample:
 def read_sample(results: Results, tables: Tables, where: Filter, by: Sequence[str]) -> Sample:
     said = [f"{c}{v}" if c == "age" and v[0] in "<>" else f"{c}={v}" for c, v in where.conditions]
     notes = [f"Only images with {' and '.join(said)}."] if where else []
-    cases = scored_cases(results, tables, [*where.columns, *by], notes)
+    cases = cases_with_truth(results, tables, [*where.columns, *by], notes)
     chosen, seen = _matching(cases, where), cases["_seen"].to_numpy()
     by_models_split = "split" in where.columns and cases["split"].equals(cases["_split"])
     if by_models_split and cases["split"][chosen].isin(SEEN).any():

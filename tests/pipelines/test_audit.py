@@ -117,7 +117,7 @@ def test_against_gives_each_leaked_image_once_with_its_plainest_link(tmp_path):
 
 def test_leaks_are_sought_between_the_splits_of_one_archive(tmp_path):
     archive = scored(tmp_path, {"a": photo(0), "b": photo(1), "c": photo(2), "d": photo(3)})
-    splits, lesions = ["test", "train", "train", "train"], [1, 1, 2, 2]
+    splits, lesions = ["test", "train", "train", "train"], ["l1", "L1", "L2", "L2"]
     found = audit(archive.results, archive.tables(list("abcd"), split=splits, lesion_id=lesions))
     assert (found.sides, links(found.leaks)) == (["train", "test"], {"a": ("same lesion", "b")})
 
@@ -133,6 +133,13 @@ def test_an_archive_of_unreadable_images_has_no_findings(tmp_path):
     archive = Archive(tmp_path).score(["bad"], [[0] * 8], status=["error"], sha256=[None])
     found = audit(archive.results, report=tmp_path / "audit.html")
     assert (found.images, found.unreadable, found.identical) == (0, 1, [])
+
+
+def test_the_page_may_not_be_written_into_either_results(tmp_path):
+    ours, theirs = (scored(tmp_path / name, {name: photo(0)}).results for name in "ab")
+    for folder in (ours, theirs):
+        with pytest.raises(UserError, match="is inside"):
+            audit(ours, against=theirs, report=folder / "audit.html")
 
 
 def test_what_could_not_be_checked_is_not_reported_as_clean(tmp_path):

@@ -139,6 +139,14 @@ def test_intervals_over_bare_images_come_with_a_warning(judge):
     assert "No lesion or patient is known" in judge(HAM, sure_of(*TWO), {"dx": TWO}).notes[0]
 
 
+@pytest.mark.parametrize("flagged", [1, 6])
+def test_many_unfamiliar_images_are_pointed_out(judge, flagged):
+    stored = {"unfamiliar": np.arange(10) < flagged}
+    found = judge(HAM, sure_of(*["nv"] * 10), {"dx": ["nv"] * 10}, stored)
+    said = [note[:3] for note in found.notes if "unlike" in note]
+    assert said == (["60%"] if flagged == 6 else [])
+
+
 def test_one_class_has_no_average_precision(judge):
     found = judge(HAM, sure_of("mel", "mel"), {"dx": ["nv", "nv"]})
     assert (found.bmca, found.auc, found.diagnosis.mean.ap) == (0, None, None)
@@ -279,6 +287,7 @@ def test_where_takes_the_rows_that_match(judge, where, n):
         ({"dx": TWO, "score_weight": [1, "x"]}, {}, "score_weight of ISIC_0000001.jpg is 'x'"),
         ({"target": [0, 1]}, {}, "--column malignant=NAME"),
         ({"dx": TWO}, {"kind": "metadata"}, "no truth .* --labels"),
+        ({"tags": ["scale", "ulcer"]}, {"kind": "tags"}, "gives no tags. .* --labels"),
         ({"dx": TWO}, {"by": "tags"}, "Use --where tags=NAME"),
     ],
 )
