@@ -8,8 +8,6 @@ from dermray.data.diagnoses import narrower_label
 from dermray.data.groups import group_ids, photo_ids
 from dermray.errors import UserError, suggestion
 
-__all__ = ["drop_copies", "drop_rare", "fold_splits", "group_ids", "split_cases"]
-
 SPLITS = ("train", "validation", "test")
 _FREE, _TRAIN, _VALIDATION, _TEST = -1, 0, 1, 2
 
@@ -134,6 +132,8 @@ def fold_splits(
             f"folds={folds} must be from 2 to {len(groups.sizes)}, the number of separate "
             "patients or lesions."
         )
+    if "split" in cases and (freed := int((cases["split"] == "test").sum())):
+        say(f"folds replaces your test split, so {counted(freed, 'image')} of it will train too.")
     # Largest first, each group joins the fold that has least of its class, then least in all.
     fold_of = np.empty(len(groups.sizes), int)
     by_stratum = [[0] * folds for _ in range(groups.strata.max() + 1)]

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dermray.data.splits import drop_copies, drop_rare, fold_splits, group_ids, split_cases
+from dermray.data.groups import group_ids
+from dermray.data.splits import drop_copies, drop_rare, fold_splits, split_cases
 from dermray.errors import UserError
 
 
@@ -165,6 +166,7 @@ def maybe(most):
     return st.none() | st.integers(0, most).map(str)
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=40, deadline=None)
 @given(st.lists(st.tuples(maybe(3), maybe(30), maybe(30), maybe(99)), min_size=1), st.integers(0))
 def test_no_split_parts_a_patient_a_lesion_or_a_file(rows, seed):
@@ -178,3 +180,9 @@ def test_no_split_parts_a_patient_a_lesion_or_a_file(rows, seed):
     for parts in (split, *folds):
         for key in (cases["patient_id"], lesions, cases["sha256"]):
             assert parts.groupby(key).nunique().le(1).all()
+
+
+@pytest.mark.parametrize("asked", [["test", "train"], ["train", "test"], ["test", None]])
+def test_a_patient_with_a_held_out_photo_is_never_trained_on_whatever_the_order(asked):
+    cases = pd.DataFrame({"patient_id": list("aab"), "split": [*asked, "train"], "label": "nv"})
+    assert split_cases(cases, validation=0).tolist() == ["test", "test", "train"]
