@@ -28,7 +28,8 @@ _CAUSES = {
     "SignatureDoesNotMatch": f"the secret key is wrong. {_CHECK_KEYS}",
     "ExpiredToken": "the credentials have expired. Sign in again",
 }
-_ABOUT_THE_STORE = {*_CAUSES, "503", "SlowDown", "ServiceUnavailable"} - {"AccessDenied"}
+_ABOUT_THE_STORE = _CAUSES.keys() - {"AccessDenied"}
+_UNAVAILABLE = (502, 503, 504)
 _client_lock = threading.Lock()
 
 
@@ -167,7 +168,10 @@ def client() -> Any:
     """One client for all threads. A fork, or other AWS settings, get a new one."""
     settings = tuple((name, os.environ[name]) for name in os.environ if name.startswith("AWS_"))
     with _client_lock:
-        return _client(os.getpid(), settings)
+        try:
+            return _client(os.getpid(), settings)
+        except ValueError as error:  # such as an endpoint without its http://
+            raise OutageError(f"Cannot use the AWS settings: {error}.") from None
 
 
 @cache
@@ -184,7 +188,8 @@ def _client(process: int, settings: tuple[tuple[str, str], ...]) -> Any:
         connect_timeout=10,
         read_timeout=30,
         retries={
-            "mode": "standard",
+            # "standard" spends its tries within a second, and shares a few dozen among all threads.
+            "mode": "legacy",
             "total_max_attempts": session.get_config_variable("max_attempts") or _ATTEMPTS,
         },
     )
@@ -227,15 +232,23 @@ def _faults(action: str, url: str) -> Iterator[None]:
         code = {"403": "AccessDenied", "404": "NoSuchBucket"}.get(code, code)
         cause = _CAUSES.get(code) or f"S3 answered {code} ({reply.get('Message')})"
         kind: type[StorageError] = DeniedError if code == "AccessDenied" else StorageError
-        if code in _ABOUT_THE_STORE:
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        if code in _ABOUT_THE_STORE or status in _UNAVAILABLE:
             kind = OutageError
         raise kind(f"Cannot {action} {url}: {cause}.") from error
     except exceptions.NoCredentialsError as error:
         raise OutageError(f"Cannot {action} {url}: no credentials. {_CHECK_KEYS}.") from error
     except (exceptions.BotoCoreError, Boto3Error) as error:
         silent = exceptions.ReadTimeoutError, exceptions.ConnectionClosedError
-        is_down = isinstance(error, (exceptions.ConnectionError, *silent))
-        kind = OutageError if is_down else StorageError
+        signed_out = (
+            exceptions.CredentialRetrievalError,
+            exceptions.PartialCredentialsError,
+            exceptions.ProfileNotFound,
+            exceptions.SSOError,
+            exceptions.TokenRetrievalError,
+        )
+        is_outage = isinstance(error, (exceptions.ConnectionError, *silent, *signed_out))
+        kind = OutageError if is_outage else StorageError
         raise kind(f"Cannot {action} {url}: {' '.join(str(error).split())}") from error
 
 

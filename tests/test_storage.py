@@ -8,6 +8,7 @@ import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -189,8 +190,28 @@ class TestS3:
             closed.bind(("127.0.0.1", 0))
             monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
             monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
-            with pytest.raises(StorageError, match="Could not connect"):
+            with pytest.raises(OutageError, match="Could not connect"):
                 file.read_bytes()
+
+    def test_every_request_waits_out_a_short_outage(self, file, monkeypatch):
+        waits = []
+        monkeypatch.setattr("botocore.endpoint.time", SimpleNamespace(sleep=waits.append))
+        monkeypatch.setattr("random.random", lambda: 0.5)
+        with socket.socket() as closed:
+            closed.bind(("127.0.0.1", 0))
+            monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
+            for _ in range(20):  # as many as a shard has in flight
+                with pytest.raises(OutageError):
+                    file.read_bytes()
+        assert waits == [0.5, 1, 2, 4, 8] * 20
+
+    @pytest.mark.parametrize(
+        ("setting", "value"), [("AWS_ENDPOINT_URL", "127.0.0.1:9"), ("AWS_PROFILE", "absent")]
+    )
+    def test_a_wrong_setting_is_named_and_blames_no_file(self, file, monkeypatch, setting, value):
+        monkeypatch.setenv(setting, value)
+        with pytest.raises(OutageError, match=value):
+            file.read_bytes()
 
 
 @pytest.mark.slow
