@@ -9,7 +9,7 @@ provider:
   type: aws
   region: us-east-1
   cache_stopped_nodes: false
-  # Nodes get no public address, so run `ray up` from inside the VPC or over a VPN.
+  # A private subnet gives nodes no public address, so run `ray up` inside the VPC or over a VPN.
   use_internal_ips: true
 
 auth:
@@ -19,7 +19,8 @@ head_node_type: head
 
 available_node_types:
   head:
-    resources: {CPU: 0} # it lists files and writes results; the work goes to the workers
+    # It lists files and writes results. With CPUs, it would be given the work when no GPU is up.
+    resources: {CPU: 0}
     node_config: &node
       InstanceType: m7i.2xlarge
       ImageId: ami-CHANGE # Ubuntu 24.04 with NVIDIA's driver, such as AWS's Deep Learning Base AMI
@@ -41,7 +42,7 @@ available_node_types:
       InstanceType: g6.4xlarge
       InstanceMarketOptions: {MarketType: spot}
   gpu_on_demand:
-    # Jobs look at the nodes that are up to decide between CPUs and GPUs, so one stays up.
+    # One stays up, so that jobs start at once. With 0, a job first waits for a node.
     min_workers: 1
     max_workers: 1
     resources: {}
@@ -65,9 +66,9 @@ setup_commands:
 head_start_ray_commands:
   - ray stop
   - >-
-    ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
+    ulimit -n 65536; ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
 
 worker_start_ray_commands:
   - ray stop
-  - ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats
+  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats

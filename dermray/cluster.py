@@ -2,17 +2,21 @@
 
 import logging
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
+from dermray.console import duration, say
 from dermray.errors import UserError
 from dermray.model.runtimes import usable_cores
 from dermray.storage import Location
 
 _OBJECT_STORE_BYTES = 1 << 30  # only file lists, models and result rows pass through it
+_NODE_WAIT_SECONDS = 1800  # a cloud's new node must first install its libraries
+_PROBED_FILES = 1000
 
 
 @dataclass(frozen=True)
@@ -25,8 +29,11 @@ class Resources:
 
 
 def has_cluster() -> bool:
-    """Whether the user named a cluster. Ray's job server sets the same variable for its jobs."""
-    return os.environ.get("RAY_ADDRESS", "local") not in ("", "local")
+    """Whether the user named a cluster, as Ray's job server does too, or has joined one."""
+    if os.environ.get("RAY_ADDRESS", "local") not in ("", "local"):
+        return True
+    ray = sys.modules.get("ray")
+    return ray is not None and ray.is_initialized() and len(_live_nodes()) > 1
 
 
 @contextmanager
@@ -51,9 +58,10 @@ def ray_session() -> Iterator[None]:
 
 
 def resources() -> Resources:
-    import ray
-
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    """A cluster with no CPUs is waited for: only its first worker tells whether it has GPUs."""
+    if not _has_cpus():
+        _await_worker()
+    nodes = [node["Resources"] for node in _live_nodes()]
     return Resources(
         node_cpus=tuple(int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1),
         gpus=sum(int(node.get("GPU", 0)) for node in nodes),
@@ -63,26 +71,62 @@ def resources() -> Resources:
     )
 
 
-def require_visible(location: Location) -> None:
-    """Refuse a local path that some node of the cluster does not have."""
+def require_visible(where: Location | Iterable[Location]) -> None:
+    """Refuse local paths that some node of the cluster cannot read."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    if not location.is_local or not has_cluster():
+    if not has_cluster():
         return
-    exists: Any = ray.remote(num_cpus=0)(lambda path: path.exists())
+    locations = [where] if isinstance(where, Location) else where
+    probes = _one_of_each_folder(each.url for each in locations if each.is_local)
+    # What this machine cannot read either is a fault of that file alone.
+    if not (paths := [path for path in probes if os.access(path, os.R_OK)]):
+        return
+    first_hidden: Any = ray.remote(num_cpus=0)(
+        lambda paths: next((path for path in paths if not os.access(path, os.R_OK)), None)
+    )
     checks = {
-        exists.options(
+        first_hidden.options(
             scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=True)
-        ).remote(location.path): node["NodeManagerAddress"]
-        for node in ray.nodes()
-        if node["Alive"]
+        ).remote(paths): node["NodeManagerAddress"]
+        for node in _live_nodes()
     }
-    if blind := [address for check, address in checks.items() if not ray.get(check)]:
-        raise UserError(
-            f"The node at {blind[0]} cannot see {location}. Use s3://, or a disk that all nodes "
-            "share; a compressed tar must be unpacked or made a zip first."
-        )
+    for check, address in checks.items():
+        if hidden := ray.get(check):
+            raise UserError(
+                f"The node at {address} cannot see {hidden}. Use s3://, or a disk that all nodes "
+                "share; a compressed tar must be unpacked or made a zip first."
+            )
+
+
+def _one_of_each_folder(paths: Iterable[str]) -> list[str]:
+    """Where folders are too many, the deepest give way: disks are mounted near the root."""
+    chosen = {path.rpartition("/")[0]: path for path in paths}
+    while len(chosen) > _PROBED_FILES:
+        depth = max(folder.count("/") for folder in chosen)
+        chosen = {"/".join(folder.split("/")[:depth]): path for folder, path in chosen.items()}
+    return list(chosen.values())
+
+
+def _live_nodes() -> list[dict[str, Any]]:
+    import ray
+
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
+def _has_cpus() -> bool:
+    return any(node["Resources"].get("CPU", 0) >= 1 for node in _live_nodes())
+
+
+def _await_worker() -> None:
+    import ray
+
+    say(f"The cluster has no worker yet. Waiting up to {duration(_NODE_WAIT_SECONDS)} for one.")
+    # A task that has nowhere to run is also what makes an autoscaler start a node.
+    ray.wait([ray.remote(num_cpus=1)(lambda: None).remote()], timeout=_NODE_WAIT_SECONDS)
+    if not _has_cpus():
+        raise UserError("No worker joined the cluster. `ray status` tells why.")
 
 
 @contextmanager

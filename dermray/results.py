@@ -8,11 +8,13 @@ import hashlib
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from typing import Literal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -38,6 +40,7 @@ EXTRAS = pa.schema(
         "version": pa.string(),  # the file's time, ETag or checksum when it was read
         "retry": pa.bool_(),  # it failed for a reason that may pass
         "thumbnail": pa.binary(),  # JPEG
+        "precision": pa.string(),  # the manifest's, or fp32 where a machine lacked that
     }
 )
 # Columns of a scored batch that are stored as files under `_heatmaps/`, with their extensions.
@@ -45,6 +48,7 @@ HEATMAP_FILES = {"overlay": ".jpg", "heat": ".npy"}
 
 _PART_ROWS = 4096  # parts are merged until they have this many
 _MAX_SMALL_PARTS = 8
+_READS_AT_ONCE = 16  # to hide an object store's latency
 
 
 def results_schema(spec: ModelSpec) -> pa.Schema:
@@ -127,10 +131,12 @@ class Results:
 
     def read(self, columns: Sequence[str]) -> pa.Table:
         empty = self.schema.empty_table().select(columns)
-        return pa.concat_tables([empty, *self.scan(columns)])
+        with ThreadPoolExecutor(1 if self.folder.is_local else _READS_AT_ONCE) as pool:
+            parts = pool.map(lambda part: self.read_part(part, columns), self.manifest.parts)
+            return pa.concat_tables([empty, *parts])
 
     def read_part(self, part: Part, columns: Sequence[str]) -> pa.Table:
-        arrays: dict[str, pa.ChunkedArray] = {}
+        arrays = {"precision": pa.nulls(part.rows, pa.string())}  # release 0.1 recorded none
         for name, is_extra in [(part.file, False), (part.extras_file, True)]:
             if wanted := [column for column in columns if (column in EXTRAS.names) == is_extra]:
                 try:
@@ -141,7 +147,7 @@ class Results:
                         f"{self.folder / name} is missing or damaged. If `score` is running, wait "
                         "for it; otherwise copy the folder again, or score into a new one."
                     ) from None
-                arrays |= {column: table[column] for column in wanted}
+                arrays |= {column: table[column] for column in table.column_names}
         schema = self.schema
         return pa.table(arrays, pa.schema([schema.field(column) for column in columns]))
 
@@ -166,10 +172,11 @@ class ResultsWriter:
     def expect_changes(self, paths: pa.Array | pa.ChunkedArray) -> None:
         """Name the stored rows that `add` may replace or `remove` drop."""
         if len(paths):
-            due = set(paths.to_pylist())
-            for part in self.results.manifest.parts:
-                stored = self.results.read_part(part, ["path"])["path"].to_pylist()
-                self._homes |= dict.fromkeys(due.intersection(stored), part.name)
+            stored, parts = self.results.read(["path"])["path"], self.results.manifest.parts
+            rows = np.flatnonzero(pc.is_in(stored, paths))
+            homes = np.cumsum([part.rows for part in parts]).searchsorted(rows, side="right")
+            for path, home in zip(stored.take(rows).to_pylist(), homes, strict=True):
+                self._homes[path] = parts[home].name
 
     def add(self, batch: pa.Table) -> None:
         """Commit scored rows, in place of any earlier ones for the same paths."""
@@ -224,13 +231,13 @@ class ResultsWriter:
 
 @contextmanager
 def write_results(folder: Location, settings: ResultsManifest) -> Iterator[ResultsWriter]:
-    """Become the one writer of a RESULTS folder, which is started with `settings` if it is new.
+    """Become the one writer of a RESULTS folder, which is started with `settings` if it is empty.
 
     Out-of-fold rows are written all at once, so a resumed run starts them again.
     """
     with Writer(folder, ResultsManifest) as store:
         manifest = store.manifest
-        if manifest is None or (manifest.out_of_fold and settings.out_of_fold):
+        if not (manifest and manifest.parts) or (manifest.out_of_fold and settings.out_of_fold):
             manifest = settings.model_copy(update={"id": store.new_name()})
         else:
             _require_same(folder, manifest, settings)
@@ -241,8 +248,17 @@ def write_results(folder: Location, settings: ResultsManifest) -> Iterator[Resul
 
 
 def _require_same(folder: Location, stored: ResultsManifest, wanted: ResultsManifest) -> None:
-    if stored.model.fingerprint != wanted.model.fingerprint or stored.out_of_fold:
-        was = f"another model ({stored.model_name}, fingerprint {stored.model.fingerprint})"
+    if stored.out_of_fold:
+        raise UserError(f"{folder} holds a training run's out-of-fold rows. Choose a new --out.")
+    name, fingerprint = stored.model_name, stored.model.fingerprint
+    if fingerprint != wanted.model.fingerprint:
+        if name and name == wanted.model_name:
+            raise UserError(
+                f"{folder} was scored with an earlier version of {name} (fingerprint "
+                f"{fingerprint}). Choose a new --out to score every image with today's, or give "
+                "--model a copy of the earlier one's folder."
+            )
+        was = f"another model ({name}, fingerprint {fingerprint})"
     elif stored.views != wanted.views:
         was = f"--views {stored.views}"
     elif stored.precision != wanted.precision:

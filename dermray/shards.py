@@ -46,6 +46,7 @@ class ShardScorer:
 
     def _score(self, file: ImageFile, row: dict[str, Any]) -> dict[str, Any]:
         row |= {"status": "ok", "retry": False, "model": self._fingerprint, "split": UNSEEN}
+        row["precision"] = self._predictor.backend.precision
         try:
             data = file.read()
             row["sha256"] = sha256(data)

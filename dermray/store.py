@@ -95,7 +95,7 @@ class Writer(Generic[M]):
         self._may_have_parts = False
 
     def __enter__(self) -> Self:
-        self._refuse_foreign_folder()
+        self.refuse_foreign_folder()
         self._lease.acquire()
         try:
             self._sweep()
@@ -124,7 +124,8 @@ class Writer(Generic[M]):
         before, self._needed, self.manifest = self._needed, manifest.files().copy(), manifest
         self._delete(before - self._needed)
 
-    def _refuse_foreign_folder(self) -> None:
+    def refuse_foreign_folder(self) -> None:
+        """Entering does this too. Call it sooner to spare the user a long wait for the news."""
         with suppress(DeniedError):  # a policy may allow only what lies below the name
             if self.folder.entry():
                 raise UserError(f"{self.folder} is a file. Name a new or empty folder to write to.")

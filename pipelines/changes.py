@@ -17,10 +17,10 @@ class Changes:
 
 
 def with_metadata(images: pa.Table, tables: Tables) -> pa.Table:
-    """The listing with the metadata columns, and `listed`: whether a table has the image."""
-    schema = METADATA.append(pa.field("listed", pa.bool_()))
-    cases = read_cases(images, tables) if tables else None
-    for field in schema:
+    """The listing with the metadata columns, and for each a `listed_*`, as in `read_cases`."""
+    flags = [pa.field(f"listed_{name}", pa.bool_()) for name in METADATA.names]
+    cases = read_cases(images, tables, listed_for=METADATA.names) if tables else None
+    for field in [*METADATA, *flags]:
         values = pa.nulls(len(images)) if cases is None else pa.array(cases[field.name])
         images = images.append_column(field, values.cast(field.type))
     return images
@@ -30,9 +30,9 @@ def find_changes(images: pa.Table, results: Results) -> Changes:
     """New and changed images, those whose metadata changed, and those worth another try."""
     stored = results.read(["path", "size", "version", "retry", *METADATA.names])
     before = stored.take(pc.index_in(images["path"], stored["path"]))
-    listed = images["listed"].fill_null(False)
     for name in METADATA.names:
-        # An image that today's table leaves out keeps what it had.
+        # A blank cell clears a value. Where no table has a cell for it, the stored one stays.
+        listed = images[f"listed_{name}"].fill_null(False)
         merged = pc.if_else(listed, images[name], before[name])
         images = images.set_column(images.column_names.index(name), name, merged)
 

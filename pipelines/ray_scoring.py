@@ -4,17 +4,20 @@ import logging
 import warnings
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import cast
 
 import pyarrow as pa
 import ray
 import ray.data
+from ray.data.exceptions import ExecutionTimeoutError
 
 from dermray.cluster import resources
-from dermray.console import counted, say
+from dermray.console import counted, duration, say
 from dermray.errors import UserError
 from dermray.model.folder import Model
 from dermray.model.predictor import Predictor, Views
-from dermray.model.runtimes import Backend
+from dermray.model.runtimes import Backend, RuntimeName, choose_backend
 from dermray.shards import ShardScorer
 
 _MAX_ACTOR_CPUS = 8  # beyond this, one interpreter cannot feed its cores
@@ -40,21 +43,27 @@ def plan_pool(backend: Backend) -> Pool:
     def used(cpus: int) -> int:
         return sum(node - node % cpus for node in cluster.node_cpus)
 
-    # A cluster that has scaled to nothing gets the smallest request.
-    cpus = max(range(_MAX_ACTOR_CPUS, 0, -1), key=used) if cluster.node_cpus else 1
-    return Pool(max(1, used(cpus) // cpus), cpus, gpus=0)
+    cpus = max(range(_MAX_ACTOR_CPUS, 0, -1), key=used)
+    return Pool(used(cpus) // cpus, cpus, gpus=0)
 
 
+@dataclass
 class _Actor:
-    def __init__(
-        self,
-        model: "ray.ObjectRef[Model]",
-        backend: Backend,
-        cpus: int,
-        views: Views,
-        heatmaps: bool,
-    ) -> None:
-        self._scorer = ShardScorer(Predictor(ray.get(model), backend, cpus), views, heatmaps)
+    model: "ray.ObjectRef[Model]"
+    backend: Backend
+    cpus: int
+    views: Views
+    heatmaps: bool
+
+    @cached_property
+    def _scorer(self) -> ShardScorer:
+        """Not made in `__init__`, whose errors reach the driver only as the actor's death."""
+        model, backend = ray.get(self.model), self.backend
+        if backend.device == "cpu" and backend.precision != "fp32":
+            # This node's processor need not be the driver's. Without bf16 it takes fp32.
+            runtime = cast(RuntimeName, backend.runtime)
+            backend = choose_backend(model, runtime, "auto", "cpu", preferred=backend.precision)
+        return ShardScorer(Predictor(model, backend, self.cpus), self.views, self.heatmaps)
 
     def __call__(self, shard: pa.Table) -> pa.Table:
         return self._scorer(shard)
@@ -85,7 +94,7 @@ def score_on_ray(
     scored = dataset.map_batches(
         _Actor,
         fn_constructor_args=(model_ref, backend, pool.cpus, views, heatmaps),
-        batch_size=None,
+        batch_size=len(shards[0]),  # a shard a task, as with None, which Ray refuses for GPUs
         batch_format="pyarrow",
         # No upper bound: the pool follows a cluster that grows.
         compute=ray.data.ActorPoolStrategy(
@@ -99,6 +108,12 @@ def score_on_ray(
         yield from scored.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
     except ray.exceptions.RayTaskError as error:
         raise error.cause if isinstance(error.cause, UserError) else error from None
+    except ExecutionTimeoutError:
+        idle = duration(dataset.context.execution_no_progress_timeout_s)
+        raise UserError(
+            f"No worker has answered for {idle}; see `ray status`. Finished rows are saved; run "
+            "the command again."
+        ) from None
     except ray.exceptions.RayActorError as error:
         raise UserError(
             f"A worker kept dying. Finished rows are saved; run the command again. {error}"

@@ -29,7 +29,7 @@ class ScoreSummary(BaseModel, frozen=True):
     stage_seconds: dict[str, float]
     finished: float  # seconds since the epoch
     model: str
-    backend: str
+    backend: str  # "none" if there was nothing to score
     versions: dict[str, str]
 
     @computed_field  # type: ignore[prop-decorator]
@@ -97,7 +97,7 @@ def versions() -> dict[str, str]:
 
 def describe(results: Results, paths: pa.ChunkedArray) -> int:
     """Say what was found in these images, and return how many could not be read."""
-    rows = results.read(["path", "label", "unfamiliar", "views", "error"])
+    rows = results.read(["path", "label", "unfamiliar", "views", "error", "precision"])
     rows = rows.filter(pc.is_in(rows["path"], paths))
     tally = pc.value_counts(rows["label"].drop_null()).to_pylist()
     if labels := Counter({entry["values"]: entry["counts"] for entry in tally}).most_common(10):
@@ -105,6 +105,9 @@ def describe(results: Results, paths: pa.ChunkedArray) -> int:
         say(f"Views spent: {pc.mean(rows['views']).as_py():.1f} an image")
     if unfamiliar := pc.sum(rows["unfamiliar"]).as_py():
         say(f"Unlike the training data: {counted(unfamiliar, 'image')}")
+    usual = results.manifest.precision
+    if others := pc.sum(pc.not_equal(rows["precision"], usual)).as_py():
+        say(f"At fp32, on machines without {usual}: {counted(others, 'image')}")
     if failed := rows.filter(rows["error"].is_valid()):
         say(f"Could not read {counted(len(failed), 'file')}; the `error` column has each reason:")
         for row in failed.slice(0, 5).to_pylist():

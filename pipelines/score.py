@@ -4,6 +4,8 @@ import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
 from typing import Literal, get_args
 
 import pyarrow as pa
@@ -26,7 +28,7 @@ from dermray.results import ResultsManifest, ResultsWriter, write_results
 from dermray.shards import ShardScorer
 from dermray.storage import Location
 from dermray.storage_outputs import check_output, write_output
-from dermray.store import read_manifest
+from dermray.store import Writer, read_manifest
 
 Engine = Literal["auto", "ray", "local"]
 Pathlike = str | os.PathLike[str]
@@ -34,6 +36,7 @@ Pathlike = str | os.PathLike[str]
 _SHARD_SECONDS = 10
 _COMMIT_SECONDS = 10
 _WORTH_RAY_SECONDS = 60
+_ROWS_AT_ONCE = 20_000  # as Python objects
 # Rough rates of one core, which only size shards and choose the engine.
 _GFLOPS_A_SECOND = 120
 _BYTES_A_SECOND = 30e6
@@ -76,20 +79,20 @@ def score(
         images = with_metadata(images, Tables(metadata=metadata, columns=columns or {}))
 
         watch.turn_to("starting")
-        device = None
-        if engine != "local" and has_cluster():
-            stack.enter_context(ray_session())
-            device = "cuda" if resources().gpus else "cpu"
-        # Left to itself, a later run keeps the first one's precision if this machine has it.
-        earlier = read_manifest(folder, ResultsManifest) if precision == "auto" else None
-        backend = choose_backend(
-            opened, runtime, precision, device, earlier.precision if earlier else None
-        )
+        backend, earlier = None, read_manifest(folder, ResultsManifest)
+        choose = partial(_backend, opened, runtime, precision, engine, stack)
+        # Choosing takes seconds, so results that may be up to date put it off.
+        if earlier and earlier.parts:
+            chosen = earlier.precision if precision == "auto" else precision
+        else:
+            Writer(folder, ResultsManifest).refuse_foreign_folder()
+            backend = choose(None)
+            chosen = backend.precision
         settings = ResultsManifest(
             model=opened.spec,
             model_name=model_name(model),
             views=views if opened.spec.predicts else 1,
-            precision=(earlier or backend).precision,
+            precision=chosen,
             heatmaps=heatmaps,
         )
         watch.turn_to("comparing")
@@ -101,6 +104,7 @@ def score(
             writer.remove(changes.vanished.to_pylist())
         if todo := len(changes.to_score):
             watch.turn_to("starting")
+            backend = backend or choose(chosen)
             batches = _scored(changes.to_score, opened, backend, settings, engine, stack)
             watch.turn_to("scoring")
             _commit_as_they_come(batches, writer, todo, watch)
@@ -113,7 +117,7 @@ def score(
             stage_seconds=watch.read(),
             finished=time.time(),
             model=opened.spec.fingerprint,
-            backend=str(backend),
+            backend=str(backend or "none"),
             versions=versions(),
         )
         (folder / SUMMARY_FILE).write_bytes(summary.model_dump_json(indent=1).encode())
@@ -126,6 +130,24 @@ def score(
     skipped = f" ({len(images) - todo:,} more were up to date)" if todo < len(images) else ""
     say(f"Scored {counted(todo, 'image')} in {duration(summary.seconds)}{skipped}: {out}")
     return summary
+
+
+def _backend(
+    model: Model,
+    runtime: RuntimeName,
+    precision: Precision,
+    engine: Engine,
+    stack: ExitStack,
+    stored: str | None,
+) -> Backend:
+    """`stored` is the precision of the rows so far. A machine that lacks it takes fp32, the
+    reference that each faster one is held to, so that two approximations never mix."""
+    device = None
+    if engine != "local" and has_cluster():
+        stack.enter_context(ray_session())
+        device = "cuda" if resources().gpus else "cpu"
+    backend = choose_backend(model, runtime, precision, device, preferred=stored)
+    return backend if stored in (None, backend.precision) else replace(backend, precision="fp32")
 
 
 def _scored(
@@ -144,10 +166,8 @@ def _scored(
         from dermray.pipelines.ray_scoring import plan_pool, score_on_ray
 
         stack.enter_context(ray_session())
-        for file in image_files(images.slice(0, 1)):
-            if file.version:  # or it was missing here too
-                require_visible(file.location)
         pool = plan_pool(backend)
+        require_visible(_files_to_read(images))
         shards = _shards(images, cost, pool.cpus)
         # Closed before Ray stops: left to the garbage collector, Ray Data would start Ray again.
         return stack.enter_context(
@@ -156,6 +176,11 @@ def _scored(
     say(f"Running {backend}.")
     scorer = ShardScorer(Predictor(model, backend), views, heatmaps)
     return map(scorer, _shards(images, cost, usable_cores()))
+
+
+def _files_to_read(images: pa.Table) -> Iterator[Location]:
+    for batch in images.to_batches(_ROWS_AT_ONCE):
+        yield from (file.location for file in image_files(batch) if file.version and not file.fault)
 
 
 def _core_seconds(images: pa.Table, spec: ModelSpec, views: Views, backend: Backend) -> float:

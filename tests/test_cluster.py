@@ -1,3 +1,4 @@
+import fcntl
 import json
 import os
 import re
@@ -10,8 +11,13 @@ from pathlib import Path
 
 import pytest
 
+import dermray
+from dermray import cluster
 from dermray.cluster import Resources
+from dermray.data.sources import open_sources
+from dermray.model.folder import open_model
 from dermray.model.runtimes import Backend
+from dermray.pipelines.changes import with_metadata
 
 ROOT = Path(__file__).parents[1]
 
@@ -71,17 +77,70 @@ def test_the_cluster_file_fits_rays_schema_and_opens_nothing():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("cluster", "device", "expected"),
+    ("nodes", "device", "expected"),
     [
         (Resources((1,), 0, 0), "cpu", (1, 1, 0)),
         (Resources((2,), 0, 0), "cpu", (1, 2, 0)),
         (Resources((64, 12), 0, 0), "cpu", (19, 4, 0)),
-        (Resources((), 0, 0), "cpu", (1, 1, 0)),
         (Resources((8, 16, 16), 4, 8), "cuda", (4, 8, 1)),
     ],
 )
-def test_the_scoring_pool_uses_the_whole_cluster(monkeypatch, cluster, device, expected):
+def test_the_scoring_pool_uses_the_whole_cluster(monkeypatch, nodes, device, expected):
     from dermray.pipelines import ray_scoring
 
-    monkeypatch.setattr(ray_scoring, "resources", lambda: cluster)
+    monkeypatch.setattr(ray_scoring, "resources", lambda: nodes)
     assert ray_scoring.plan_pool(Backend("torch", device, "fp32")) == ray_scoring.Pool(*expected)
+
+
+@pytest.mark.slow
+def test_a_worker_without_the_drivers_bf16_records_fp32(lesions, tiny_model, monkeypatch):
+    from dermray.pipelines import ray_scoring
+
+    monkeypatch.setattr("ray.get", open_model)
+    monkeypatch.setattr("dermray.model.runtimes.openvino.precisions", lambda: ["fp32"])
+    actor = ray_scoring._Actor(tiny_model, Backend("openvino", "cpu", "bf16"), 1, 1, False)
+    with open_sources([lesions / "images/drawn_0000_0.jpg"]) as images:
+        assert actor(with_metadata(images, dermray.Tables()))["precision"].to_pylist() == ["fp32"]
+
+
+def test_of_very_many_folders_each_disk_is_still_probed():
+    paths = [f"/mnt/photos/2026/patient-{number}/a.jpg" for number in range(5000)]
+    paths[2500:2500] = ["/tmp/dermray-1/unpacked", "/mnt/usb/a.jpg"]
+    probed = cluster._one_of_each_folder(paths)
+    assert sorted(path.split("/")[2] for path in probed) == ["dermray-1", "photos", "usb"]
+
+
+@pytest.fixture(scope="class")
+def session():
+    with cluster.ray_session():
+        yield
+
+
+@pytest.mark.ray
+@pytest.mark.usefixtures("session")
+class TestOnRay:
+    def test_a_cluster_without_workers_is_judged_by_its_first(self, monkeypatch):
+        head, worker = {"Resources": {}}, {"Resources": {"CPU": 16, "GPU": 1}}
+        nodes = iter([[head]])
+        monkeypatch.setattr(cluster, "_live_nodes", lambda: next(nodes, [head, worker]))
+        assert cluster.resources() == Resources((16,), 1, 16)
+        monkeypatch.setattr(cluster, "_live_nodes", lambda: [head])
+        with pytest.raises(dermray.UserError, match="No worker joined"):
+            cluster.resources()
+
+    @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+    def test_a_later_folder_that_workers_cannot_see_is_refused_at_the_start(
+        self, lesions, tiny_model, tmp_path, monkeypatch
+    ):
+        # Two nodes, as a program that joined a cluster with its own `ray.init` would find.
+        nodes = cluster._live_nodes() * 2
+        monkeypatch.setattr(cluster, "_live_nodes", lambda: nodes)
+        photo = lesions / "images/drawn_0000_0.jpg"
+        with photo.open("rb") as file:
+            descriptor = fcntl.fcntl(file, fcntl.F_DUPFD, 900)
+        private = f"/proc/self/fd/{descriptor}"  # a file that only this process has
+        (table := tmp_path / "paths.txt").write_text(f"{shutil.copy(photo, tmp_path)}\nz/a.jpg\n")
+        (tmp_path / "z").mkdir()
+        (tmp_path / "z/a.jpg").symlink_to(private)
+        with os.fdopen(descriptor), pytest.raises(dermray.UserError, match=r"see .*z/a\.jpg"):
+            dermray.score(table, tiny_model, tmp_path / "out")

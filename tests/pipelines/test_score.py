@@ -5,6 +5,8 @@ import signal
 import subprocess
 import sys
 import time
+import zipfile
+from pathlib import Path
 
 import pandas as pd
 import psutil
@@ -120,6 +122,8 @@ def test_an_outage_stops_the_run_and_blames_no_image(score, tmp_path, monkeypatc
     with pytest.raises(dermray.UserError, match="Cannot reach the store"):
         score()
     assert len(open_results(tmp_path / "out")) == 0
+    monkeypatch.undo()
+    assert score(views=2).scored == 6  # without rows, the folder is bound to no options
 
 
 def test_a_second_run_scores_only_what_changed(archive, score, tmp_path):
@@ -131,6 +135,31 @@ def test_a_second_run_scores_only_what_changed(archive, score, tmp_path):
     assert (len(rows), rows.loc["drawn_0000_0.jpg", "label"]) == (7, "vascular lesion")
 
 
+def test_a_file_rewritten_at_the_same_size_is_scored_again(archive, score):
+    score()
+    os.utime(archive / "drawn_0000_0.jpg", (1, 1))
+    assert score().scored == 1
+
+
+def test_rows_replaced_over_several_commits_stay_single(archive, score, tmp_path, monkeypatch):
+    score()
+    monkeypatch.setattr("dermray.pipelines.score._shards", lambda rows, *_: [*rows.to_batches(1)])
+    monkeypatch.setattr("dermray.pipelines.score._COMMIT_SECONDS", -1)
+    for night in (1, 2):  # from one part, then from several
+        for photo in archive.iterdir():
+            os.utime(photo, (night, night))
+        assert (score().scored, len(stored(tmp_path / "out"))) == (6, 6)
+
+
+def test_the_members_of_a_damaged_archive_are_not_pruned(archive, score, tmp_path):
+    with zipfile.ZipFile(archive / "visit.zip", "w") as packed:
+        packed.write(archive / "drawn_0000_0.jpg", "inside.jpg")
+    score()
+    os.truncate(archive / "visit.zip", 100)
+    assert (score(prune=True).vanished, score().errors) == (0, 1)
+    assert stored(tmp_path / "out").loc["visit.zip/inside.jpg", "status"] == "ok"
+
+
 def test_changed_metadata_is_rescored_and_absent_metadata_is_kept(score, tmp_path):
     table = tmp_path / "metadata.csv"
     table.write_text("image,age\ndrawn_0000_0,30\ndrawn_0000_1,40\ndrawn_0001_0,50\n")
@@ -138,6 +167,61 @@ def test_changed_metadata_is_rescored_and_absent_metadata_is_kept(score, tmp_pat
     table.write_text("image,age\ndrawn_0000_0,35\ndrawn_0001_0,50\n")
     assert (score(metadata=table).scored, score().scored) == (1, 0)
     assert stored(tmp_path / "out")["age"].tolist()[:3] == [35, 40, 50]
+
+
+def test_each_table_changes_only_its_own_fields_of_its_own_images(score, tmp_path):
+    ages, sexes = tmp_path / "ages.csv", tmp_path / "sexes.csv"
+    ages.write_text("image,age\ndrawn_0000_0,30\ndrawn_0000_1,40\ndrawn_0001_0,50\n")
+    sexes.write_text("image,sex,patient_id\ndrawn_0000_0,F,p1\ndrawn_0000_1,M,p2\n")
+    score(metadata=[ages, sexes])
+    ages.write_text("image,age\ndrawn_0000_1,\ndrawn_0001_0,50\n")
+    assert (score(metadata=[ages, sexes]).scored, score(metadata=ages).scored) == (1, 0)
+    rows = stored(tmp_path / "out")[["age", "sex", "patient_id"]].head(2)
+    assert rows.fillna({"age": -1}).to_numpy().tolist() == [
+        [30, "female", "p1"],
+        [-1, "male", "p2"],
+    ]
+
+
+def test_a_machine_without_the_stored_precision_takes_fp32_and_records_it(
+    archive, score, tmp_path, monkeypatch, capsys
+):
+    def add_a_photo(name, offered):
+        monkeypatch.setattr("dermray.model.runtimes.torch.cpu_precisions", lambda: offered)
+        shutil.copy(archive / "drawn_0001_0.jpg", archive / name)
+        score(precision="auto", runtime="torch")
+
+    monkeypatch.setattr("dermray.model.runtimes.local_device", lambda: "cpu")
+    add_a_photo("x.jpg", ["fp16", "bf16", "fp32"])
+    add_a_photo("y.jpg", ["bf16", "fp32"])
+    add_a_photo("z.jpg", ["bf16", "fp16", "fp32"])
+    rows = open_results(tmp_path / "out").read(["path", "precision"]).sort_by("path")
+    assert rows["precision"].to_pylist()[-3:] == ["fp16", "fp32", "fp16"]
+    assert "At fp32, on machines without fp16: 1 image" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_run_with_nothing_to_do_loads_no_runtime_and_joins_no_cluster(
+    archive, score, tiny_model, tmp_path
+):
+    score()
+    rerun = (
+        "import sys, dermray; assert not dermray.score(*sys.argv[1:], views=1).scored;"
+        "print(sys.modules.keys() & {'openvino', 'ray', 'torch'})"
+    )
+    # Ray refuses this kind of address without trying it.
+    environment = os.environ | {"RAY_ADDRESS": "http://127.0.0.1:9"}
+    command = [sys.executable, "-c", rerun, archive, tiny_model, tmp_path / "out"]
+    assert subprocess.check_output(command, env=environment, text=True) == "set()\n"
+
+
+def test_results_of_an_earlier_starter_are_refused_with_the_way_out(archive, tmp_path):
+    out = shutil.copytree(Path(__file__).parents[1] / "formats/version_1/results", tmp_path / "out")
+    manifest = json.loads((out / "_manifest.json").read_text()) | {"model_name": "starter"}
+    (out / "_manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(dermray.UserError, match=r"an earlier version of starter.*new --out"):
+        dermray.score(archive, "starter", out)
+    assert len(open_results(out)) == 6
 
 
 def test_a_passing_fault_is_tried_again(score, monkeypatch):
