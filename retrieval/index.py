@@ -18,16 +18,16 @@ from dermray.retrieval.compressed import Codes
 from dermray.retrieval.filters import Filter, Where, distinct_values
 from dermray.retrieval.manifest import IndexManifest, Metric, read_index_manifest
 from dermray.retrieval.nearest import Nearest
-from dermray.retrieval.neighbors import Electorate, Neighbor, Vote
+from dermray.retrieval.neighbors import MAX_K, Electorate, Neighbor, Vote
 from dermray.retrieval.segments import FACTS, OpenSegment, all_records, damaged, digests
 from dermray.retrieval.vectors import Vectors
 from dermray.storage import Location
 
-MAX_K = 1000
 Ids = Sequence[str | None] | None  # one for each query
 
 _RECORDED = [field.name for field in fields(Neighbor)[1:]]
 _CHOICES = ("label", "confirmation", "tags", "sex", "site", "source", "split")
+_AGE_BANDS = ("0-29", "30-49", "50-69", "70+")
 _CANDIDATES_AT_ONCE = 1 << 16
 
 
@@ -89,12 +89,14 @@ class Index:
     @property
     def model(self) -> Model:
         """The index's own copy of the model, to embed queries with."""
-        return Model(self.manifest.model, self.folder / self.manifest.model_folder)
+        return self.manifest.own_model(self.folder)
 
     @cached_property
     def choices(self) -> dict[str, list[str]]:
-        """The recorded values that `where` can ask for, by column. It takes an age range too."""
-        return {name: found for name in _CHOICES if (found := distinct_values(self.records[name]))}
+        """The recorded values that `where` can ask for, by column. Any other ages will do too."""
+        found = {name: distinct_values(self.records[name]) for name in _CHOICES}
+        found["age"] = list(_AGE_BANDS) if self.records["age"].null_count < len(self) else []
+        return {name: values for name, values in found.items() if values}
 
     @cached_property
     def label_counts(self) -> dict[str, int]:

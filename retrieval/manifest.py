@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from dermray.errors import UserError
-from dermray.model.folder import SPEC_FILE
+from dermray.model.folder import CARD_FILE, SPEC_FILE, Model
 from dermray.model.spec import ModelSpec
 from dermray.storage import Location
 from dermray.store import Manifest, read_manifest
@@ -72,19 +72,25 @@ class IndexManifest(Manifest):
         return sum(segment.rows for segment in self.segments)
 
     def files(self) -> set[str]:
-        files = {f"{self.model_folder}/{name}" for name in (SPEC_FILE, *self.model.files())}
+        of_model = SPEC_FILE, CARD_FILE, *self.model.files()  # it need not have a card
+        files = {f"{self.model_folder}/{name}" for name in of_model}
         for segment in self.segments:
             files |= {segment.records_file, segment.vectors_file, segment.thumbnails_file}
         optional = (self.compression and self.compression.file, self.erased_file)
         return files | {name for name in optional if name}
 
+    def own_model(self, folder: Location) -> Model:
+        """The copy that the index in `folder` keeps."""
+        return Model(self.model, folder / self.model_folder)
+
     def require_model(self, spec: ModelSpec, folder: Location, what: str) -> None:
-        ours, theirs = self.model.embedding_fingerprint, spec.embedding_fingerprint
-        if ours != theirs:
+        if self.model.embedding_fingerprint != spec.embedding_fingerprint:
             raise UserError(
-                f"{folder} was built with another model than {what} (embedding fingerprints "
-                f"{ours} and {theirs}), so their vectors do not compare. Use the same model, or "
-                "build an index from this one's results."
+                f"{folder} was built with another model than {what}, so their vectors do not "
+                "compare. To stay with the index's own, `score` and `serve` with "
+                f"--model {folder / self.model_folder}\n"
+                "To move to the other, `score` the index's images with it into a new --out, "
+                "then `index build --replace` from those results and your tables."
             )
 
 

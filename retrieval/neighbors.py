@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from dermray.data.diagnoses import lineage
 
+MAX_K = 1000  # neighbours a query
+
 
 @dataclass(frozen=True)
 class Neighbor:

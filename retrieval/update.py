@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import get_args
 
@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from dermray.console import counted, duration, progress, say
 from dermray.data.table_options import Tables
 from dermray.errors import UserError, suggestion
-from dermray.model.folder import SPEC_FILE, Model, ModelSource, open_model
+from dermray.model.folder import Model, ModelSource, open_model
 from dermray.results import Results, open_results
 from dermray.retrieval import erasure
 from dermray.retrieval.draft import Batch, Draft
@@ -24,7 +24,7 @@ from dermray.retrieval.intake import DESCRIPTION, plan_intake, scan_rows
 from dermray.retrieval.manifest import IndexManifest, Metric, read_index_manifest
 from dermray.retrieval.segments import damaged
 from dermray.storage import Location
-from dermray.store import Writer
+from dermray.store import Writer, read_manifest
 
 Folder = str | os.PathLike[str] | Location
 Names = str | Sequence[str]
@@ -53,35 +53,35 @@ def build_index(
 
     Args:
         where: take only the images that match. Any column of the tables will do.
-        model: the model that scored RESULTS, if it is no longer where it was.
+        model: the model that scored RESULTS, if it has moved or been replaced.
         replace: start an index afresh though it holds other RESULTS. What was erased stays so.
     """
     started = time.monotonic()
     if metric not in get_args(Metric):
         raise UserError(f"There is no metric {metric!r}. {suggestion(metric, get_args(Metric))}")
     scored, wanted = _indexable(results), Filter.parse(where)
-    opened = _model_of(scored, model)
-    with _writing(Location.of(out)) as store:
+    folder = Location.of(out)
+    opened = _model_of(scored, model, folder)
+    with _writing(folder) as store:
         before = store.manifest
         if before and not replace and before.sources.keys() != {scored.manifest.id}:
             raise UserError(
                 f"{out} is an index of other results. Use `dermray index add` to extend it, "
                 "--replace to start it afresh, or another --out."
             )
+        # A user may have given the copy's folder as --model, so a rebuild leaves it where it is.
+        kept = before.model_folder if before and before.model == opened.spec else None
         manifest = IndexManifest(
             metric=metric,
             model=opened.spec,
-            model_folder=f"_model-{store.new_name()}",
+            model_folder=kept or f"_model-{store.new_name()}",
             erased_file=before.erased_file if before else None,
         )
         draft = Draft(store, manifest)
         added, _, _ = _take_in(draft, scored, tables, wanted)
         if not added:
             raise UserError(f"{scored.folder} has no image to index{_matching(wanted)}.")
-        copy = store.folder / manifest.model_folder
-        for name in opened.spec.files():
-            (copy / name).write_bytes(opened.read(name))
-        (copy / SPEC_FILE).write_bytes(opened.spec.model_dump_json(indent=1).encode())
+        opened.save(folder / manifest.model_folder)
         return _finish(draft, out, started, added=added)
 
 
@@ -95,7 +95,7 @@ def add_to_index(
     """
     started, scored = time.monotonic(), _indexable(results)
     with _drafting(index) as draft:
-        draft.manifest.require_model(scored.spec, Location.of(index), str(scored.folder))
+        draft.manifest.require_model(scored.spec, Location.of(index), f"that of {scored.folder}")
         wanted = Filter.parse(where)
         if not wanted and (wanted := Filter.parse(draft.manifest.sources.get(scored.manifest.id))):
             say(f"Taking only images{_matching(wanted)}, as before. Give --where to change that.")
@@ -158,20 +158,27 @@ def _indexable(source: Folder | Results) -> Results:
     return results
 
 
-def _model_of(results: Results, given: ModelSource | None) -> Model:
-    name = results.manifest.model_name
-    fix = "Give that model with --model."
-    try:
-        model = open_model(given or name)
-    except UserError:
-        if given:
-            raise
-        raise UserError(f"The model that scored {results.folder} has left {name}. {fix}") from None
-    if model.spec.embedding_fingerprint != results.spec.embedding_fingerprint:
-        raise UserError(
-            f"{model.folder or name} is not the model that scored {results.folder}. {fix}"
-        )
-    return model
+def _model_of(results: Results, given: ModelSource | None, index: Location) -> Model:
+    """The model that scored RESULTS: as given, where it was, or as this index has kept it."""
+    name, wanted = results.manifest.model_name, results.spec.embedding_fingerprint
+    if given:
+        if (model := open_model(given)).spec.embedding_fingerprint != wanted:
+            raise UserError(
+                f"{model.folder or 'That'} is not the model that scored {results.folder}. Give "
+                "the one that did, or score the images with this one into a new --out."
+            )
+        return model
+    with suppress(UserError):
+        if (model := open_model(name)).spec.embedding_fingerprint == wanted:
+            return model
+    before = read_manifest(index, IndexManifest)
+    if before and before.model.embedding_fingerprint == wanted:
+        return before.own_model(index)
+    raise UserError(
+        f"The model that scored {results.folder} ({name or 'held in memory'}) has since moved or "
+        "been replaced. Score the images again into a new --out, or give that model with --model: "
+        "any index that was built with it has a copy, in INDEX/_model-*."
+    )
 
 
 def _take_in(

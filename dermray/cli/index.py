@@ -13,6 +13,10 @@ if TYPE_CHECKING:
 
 _Results = Annotated[str, typer.Argument(help="The --out folder of `score`.")]
 _Index = Annotated[str, typer.Argument(help="The --out folder of `index build`.")]
+_Where = Annotated[
+    options.Many,
+    typer.Option(metavar="COLUMN=VALUE", help="Only cases that match: site=face, age=40-60."),
+]
 
 
 def build(
@@ -23,7 +27,7 @@ def build(
     metadata: options.Metadata = None,
     column: options.Columns = None,
     label_map: options.LabelMap = None,
-    where: options.Where = None,
+    where: _Where = None,
     metric: Annotated[
         Literal["cosine", "euclidean"], typer.Option(help="The distance between embeddings.")
     ] = "cosine",
@@ -50,7 +54,7 @@ def add(
     metadata: options.Metadata = None,
     column: options.Columns = None,
     label_map: options.LabelMap = None,
-    where: options.Where = None,
+    where: _Where = None,
 ) -> None:
     """Bring an index up to date with RESULTS: new images, changed records and pruned images."""
     tables = options.tables(labels, tags, metadata, column, label_map)
@@ -74,7 +78,7 @@ def search(
     image: Annotated[str, typer.Argument(help="One photo.")],
     index: Annotated[str, typer.Option("--index", metavar="INDEX", help="From `index build`.")],
     k: Annotated[int, typer.Option("-k", metavar="N", help="How many cases.")] = 5,
-    where: options.Where = None,
+    where: _Where = None,
     lesion: Annotated[
         str | None, typer.Option(metavar="ID", help="The photo's own lesion, to leave out.")
     ] = None,

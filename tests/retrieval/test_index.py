@@ -163,6 +163,7 @@ def test_a_bad_query_is_told_what_is_wrong(index, options, message):
 def test_choices_list_what_is_recorded(index):
     assert index.choices["label"] == ["bcc", "mel", "nv"]
     assert index.choices["tags"] == ["papule", "scale", "ulcer"]
+    assert index.choices["age"] == ["0-29", "30-49", "50-69", "70+"]
     assert "source" not in index.choices
 
 
@@ -182,6 +183,7 @@ def test_choices_tags_and_the_vote_span_segments(tmp_path):
         add_to_index(tmp_path / "index", archive.score([name], on_circle(angle)).results, tables)
     index = open_index(tmp_path / "index")
     assert (index.choices["label"], index.label_counts) == (["mel", "nv"], {"nv": 2, "mel": 1})
+    assert "age" not in index.choices
     assert ids(index.search(EAST, where="tag=crust")[0]) == ["b", "c"]
     assert index.vote(index.search(EAST, 3)[0]).shares == pytest.approx({"mel": 2 / 3, "nv": 1 / 3})
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from dermray import UserError, add_to_index, build_index, open_index, remove_from_index
+from dermray.model.folder import Model, open_model
 from dermray.results import ResultsManifest
 from dermray.retrieval import draft
 from dermray.retrieval.manifest import IndexManifest
@@ -178,6 +179,26 @@ def test_a_model_that_moved_must_be_named_and_be_the_same(archive, tmp_path):
     with pytest.raises(UserError, match="is not the model"):
         build_index(archive.results, tmp_path / "index", model=other)
     assert build_index(archive.results, tmp_path / "index", model=tmp_path / "moved").cases == 6
+
+
+def test_an_index_and_its_results_outlast_their_models_replacement(archive, tmp_path):
+    """As when an upgrade ships another starter."""
+    (archive.folder / "model" / "README.md").write_bytes(b"Its licence")
+    build_index(archive.results, index := tmp_path / "index")
+    copy = open_index(index).model.folder
+    newer = Archive(tmp_path / "newer", model="newer").score(NAMES, VECTORS[6:])
+    Model(newer.spec).save(archive.folder / "model")
+
+    assert add_to_index(index, archive.score(["new"], VECTORS[6:7]).results).added == 1
+    assert build_index(archive.results, index).cases == 7
+    assert (open_model(copy).spec, open_model(copy).card()) == (archive.spec, "Its licence")
+    with pytest.raises(UserError, match=f"--model {copy}\n.* --replace"):
+        add_to_index(index, newer.results)
+    with pytest.raises(UserError, match=r"been replaced\. Score the images again"):
+        build_index(archive.results, tmp_path / "second")
+    assert build_index(archive.results, tmp_path / "second", model=copy).cases == 7
+    build_index(newer.results, index, replace=True)
+    assert (open_index(index).model.spec, list(copy.walk())) == (newer.spec, [])
 
 
 def test_a_build_replaces_other_results_only_when_told_and_erasures_last(index, tmp_path):
