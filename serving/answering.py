@@ -61,6 +61,9 @@ class Answerer:
         except UserError as error:
             return type(error)(*error.args)  # without the traceback, which holds the upload
 
+    async def ping(self) -> None:
+        """Returns at once, however many photos are waiting."""
+
     def _counted(self, question: Question) -> Answer:
         self._in_progress.add(token := object())
         try:

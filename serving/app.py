@@ -56,6 +56,7 @@ def create_app(service: Service, token: str | None) -> FastAPI:
     app.routes.extend(Route(path, page, methods=["GET"]) for path, page in pages.items())
     app.exception_handler(UserError)(_mistake)
     app.exception_handler(RequestValidationError)(_invalid_form)
+    app.exception_handler(404)(_no_route)
     app.exception_handler(Exception)(_fault)
     app.add_middleware(
         Gate,
@@ -73,8 +74,8 @@ async def healthz() -> schemas.Status:
 
 
 async def readyz(service: Served) -> schemas.Status:
-    """Whether the model has warmed up. Needs no token."""
-    service.require_ready()
+    """Whether a warmed-up replica of the model is running. Needs no token."""
+    await service.require_ready()
     return schemas.Status()
 
 
@@ -100,6 +101,10 @@ def _describe(fault: dict[str, Any]) -> str:
     if name == "image":
         return "`image` must be an uploaded file, as in `curl -F image=@a.jpg`."
     return f"`{name}`: {fault['msg']}."
+
+
+async def _no_route(_request: Request, _error: Exception) -> Response:
+    return JSONResponse({"detail": "There is no such route. /docs lists them."}, 404)
 
 
 async def _fault(_request: Request, _error: Exception) -> Response:

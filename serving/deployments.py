@@ -1,6 +1,7 @@
 """The Ray Serve deployments: model replicas and, on a cluster, the ingress in front of them."""
 
 import asyncio
+from typing import Any
 
 import ray
 from fastapi import FastAPI
@@ -18,7 +19,7 @@ from dermray.serving.access import configured_token
 from dermray.serving.answering import Answer, Answerer, Question
 from dermray.serving.app import create_app
 from dermray.serving.backlog import unavailable
-from dermray.serving.service import Replicas, Service
+from dermray.serving.service import Service
 
 QUIET = {"enable_access_log": False, "log_level": "WARNING"}
 
@@ -48,24 +49,37 @@ class ModelReplica:
     async def __call__(self, question: Question) -> Answer | UserError:
         return await self._answerer(question)
 
+    async def ping(self) -> None:
+        await self._answerer.ping()
 
-def asking(replicas: DeploymentHandle) -> Replicas:
-    async def ask(question: Question) -> Answer | UserError:
-        # A second try hides the loss of a replica. No third: this upload may be what kills them.
-        for _ in range(2):
-            response = replicas.remote(question)
-            try:
-                return await response
-            except asyncio.CancelledError:
-                response.cancel()  # or the replica would work through what nobody waits for
-                raise
-            except RayTaskError:
-                raise
-            except (RayError, RayServeException):
-                continue
-        raise unavailable("The model is restarting.", 5)
 
-    return ask
+class RayReplicas:
+    """Whichever `ModelReplica` is free. While there is none, Serve holds a call for the next."""
+
+    def __init__(self, handle: DeploymentHandle) -> None:
+        self._handle = handle
+
+    async def __call__(self, question: Question) -> Answer | UserError:
+        return await _call(self._handle, question)
+
+    async def ping(self) -> None:
+        await _call(self._handle.ping)
+
+
+async def _call(method: DeploymentHandle, *arguments: Any) -> Any:
+    # A second try hides the loss of a replica. No third: this upload may be what kills them.
+    for _ in range(2):
+        response = method.remote(*arguments)
+        try:
+            return await response
+        except asyncio.CancelledError:
+            response.cancel()  # or the replica would work through what nobody waits for
+            raise
+        except RayTaskError:
+            raise
+        except (RayError, RayServeException):
+            continue
+    raise unavailable("The model is restarting.", 5)
 
 
 # One, so that metrics and the queue are whole, and on the head, which is never scaled away.
@@ -79,7 +93,7 @@ def asking(replicas: DeploymentHandle) -> Replicas:
 @serve.ingress()
 class Ingress:
     def __init__(self, replicas: DeploymentHandle, settings: Settings) -> None:
-        self._service = Service(open_model(settings.model), settings.index, asking(replicas))
+        self._service = Service(open_model(settings.model), settings.index, RayReplicas(replicas))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_app(self._service, configured_token())

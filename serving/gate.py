@@ -87,7 +87,7 @@ class Gate:
                 raise HTTPException(
                     415, "Send multipart/form-data, as `curl -F image=@a.jpg` does."
                 )
-            self._service.require_ready()
+            self._service.require_warm()
             self._service.backlog.require_room()
 
 

@@ -15,6 +15,7 @@ from dermray.model.heatmaps import find_target, require_head
 from dermray.model.predictor import parse_views
 from dermray.serving import schemas
 from dermray.serving.answering import Answer, Drawing, Question
+from dermray.serving.backlog import unavailable
 from dermray.serving.service import Service
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ PROBLEMS = {
     413: "The request or the image is too large.",
     415: "The request is not a multipart form, or the file is not an image.",
     422: "A field is wrong, the image is damaged, or the service has no index or head for this.",
-    503: "Warming up, restarting or overloaded. Wait for `Retry-After` seconds.",
+    503: "Warming up, overloaded, or the model or index is out of reach. Wait `Retry-After` s.",
 }
 
 
@@ -40,6 +41,8 @@ async def _upload(request: Request, form: Annotated[schemas.Upload, File()]) -> 
     given = Counter(name for name, _ in (await request.form()).multi_items() if name != "where")
     if repeated := [name for name, count in given.items() if count > 1]:
         raise UserError(f"`{repeated[0]}` is given more than once. A request is for one photo.")
+    if misplaced := sorted(request.query_params.keys() & schemas.Upload.model_fields):
+        raise UserError(f"`{misplaced[0]}` goes in the form (`curl -F`), not in the URL.")
     return form
 
 
@@ -74,10 +77,12 @@ async def embed(form: Form, service: Served) -> schemas.Embedding:
 @router.post("/similar")
 async def similar(form: Form, service: Served) -> schemas.Similar:
     """The index's most similar cases, with their recorded diagnoses."""
-    if service.index is None:
+    if not service.has_index:
         raise UserError("This service has no index of cases. Start it with --index.")
     question = Question(await form.image.read(), views=1)
     answer = await service.answer(question, is_diagnosis=False)
+    if service.index is None:
+        raise unavailable("The index cannot be used at present. The service's log says why.", 5)
     return schemas.Similar(**_predicted(answer), **await _found(form, question, answer, service))
 
 

@@ -7,8 +7,7 @@ from fastapi import UploadFile
 from pydantic import BaseModel, Field
 
 from dermray.model.views import MAX_VIEWS
-
-MAX_K = 1000
+from dermray.retrieval.neighbors import MAX_K
 
 
 def _about(description: str, example: Any = None, **limits: Any) -> Any:
@@ -52,7 +51,10 @@ class Classification(BaseModel):
     label: Annotated[str | None, _about("The likeliest diagnosis, if the model has any.", "mel")]
     confidence: Annotated[float | None, _about("Its probability.", 0.81)]
     probabilities: Annotated[
-        dict[str, float], _about("By class name.", {"bkl": 0.04, "mel": 0.81, "nv": 0.15})
+        dict[str, float],
+        _about(
+            "By class name. They are no patient's risk.", {"bkl": 0.04, "mel": 0.81, "nv": 0.15}
+        ),
     ]
     tags: Annotated[list[str], _about("Lesion tags over their threshold.", ["Plaque"])]
     tag_confidences: Annotated[dict[str, float], _about("Of every tag.", {"Plaque": 0.72})]
@@ -94,7 +96,7 @@ class Vote(BaseModel, from_attributes=True):
 class Similar(BaseModel):
     neighbors: Annotated[list[Case], _about("Nearest first, one for each lesion.")]
     vote: Annotated[Vote | None, _about("The neighbours' diagnosis, as a second opinion.")]
-    index: Annotated[str | None, _about("The index's version. Null without an index.", "dr0195c2")]
+    index: Annotated[str | None, _about("The index's version. Null if none is usable.", "dr0195c2")]
     unfamiliar: Unfamiliar
     model: Fingerprint
 
@@ -129,7 +131,7 @@ class ModelCard(BaseModel):
     sites: Annotated[list[str], _about("The body sites that are understood.", ["face", "hand"])]
     embedding_width: Annotated[int, _about("The length of an embedding.", 384)]
     card: Annotated[str, _about("The model card, in Markdown.", "# Model card ...")]
-    index: Annotated[IndexCard | None, _about("Null without an index.")]
+    index: Annotated[IndexCard | None, _about("Null without a usable index.")]
 
 
 class Status(BaseModel):

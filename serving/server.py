@@ -58,7 +58,7 @@ def serve(
             ray_stack.enter_context(ray_session())
             device = "cuda" if resources().gpus else "cpu"
         backend = choose_backend(opened, runtime, precision, device)
-        ray_stack.enter_context(ray_session())
+        ray_stack.enter_context(ray_session())  # a private Ray starts only once the options hold
         if threading.current_thread() is threading.main_thread():  # after Ray has set its own
             earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
             ray_stack.callback(signal.signal, signal.SIGTERM, earlier)
@@ -69,9 +69,8 @@ def serve(
         service.replicas = _deploy(opened, backend, name)
         while service.backend is None:
             time.sleep(0.05)
-        say(
-            f"Ready at http://{f'[{address}]' if ':' in address else address}:{port} (Ctrl-C stops)"
-        )
+        url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        say(f"Ready at {url} (Ctrl-C stops). Open it in a browser, or see /docs for the API.")
         while True:
             time.sleep(1)
 
@@ -110,7 +109,7 @@ def _deploy(model: Model, backend: Backend, name: str) -> Replicas:
     import ray
     from ray import serve
 
-    from dermray.serving.deployments import QUIET, ModelReplica, asking
+    from dermray.serving.deployments import QUIET, ModelReplica, RayReplicas
 
     cluster = resources()
     if backend.device == "cuda" and cluster.gpus:
@@ -129,7 +128,7 @@ def _deploy(model: Model, backend: Backend, name: str) -> Replicas:
     serve.start(proxy_location="Disabled", logging_config=QUIET)
     application = deployment.bind(ray.put(backend.portable(model)), backend)
     try:
-        return asking(serve.run(application, name=name, route_prefix=None))
+        return RayReplicas(serve.run(application, name=name, route_prefix=None))
     except RuntimeError as error:  # which names no cause
         failed = serve.status().applications[name].deployments["ModelReplica"]
         cause = failed.message.strip().rpartition("\n")[2] or str(error)

@@ -2,9 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from starlette.exceptions import HTTPException
 
@@ -19,11 +19,17 @@ from dermray.serving.metrics import Metrics
 if TYPE_CHECKING:
     from dermray.retrieval.index import Index
 
-Replicas = Callable[[Question], Awaitable[Answer | UserError]]
-
 _ANSWER_SECONDS = 90  # long enough to replace a replica, or to give up on a decoder that hangs
 _ADAPTIVE_VIEWS = 3  # about what a stopping rule spends
+_PING_SECONDS = 1
 _INDEX_CHECK_SECONDS = 1
+
+
+class Replicas(Protocol):
+    async def __call__(self, question: Question) -> Answer | UserError: ...
+
+    async def ping(self) -> None:
+        """Returns once some replica is running."""
 
 
 class Service:
@@ -31,8 +37,11 @@ class Service:
 
     def __init__(self, model: Model, index: str | None, replicas: Replicas | None = None) -> None:
         self.spec, self.card, self.replicas = model.spec, model.card(), replicas
+        self._fingerprint = model.spec.fingerprint
         self.backend: str | None = None
-        self.index: Index | None = None
+        self.has_index = bool(index)
+        self.index: Index | None = None  # None too while the latest commit cannot be used
+        self._ping: asyncio.Task[bool] | None = None
         self.backlog, self.metrics = Backlog(), Metrics()
         self.metrics.queue_depth.set_function(lambda: self.backlog.depth)
         if index:
@@ -40,15 +49,27 @@ class Service:
 
             self._use(open_index(index))
 
-    def require_ready(self) -> None:
+    def require_warm(self) -> None:
+        """Enough to take a request, which can wait while a lost replica is replaced."""
         if self.backend is None:
             raise unavailable("The model is warming up.", 5)
+
+    async def require_ready(self) -> None:
+        """Probes need no token and skip the queue, so all that arrive together share one ping."""
+        self.require_warm()
+        if self._ping is None or self._ping.done():
+            self._ping = asyncio.create_task(self._has_replica())
+        if not await asyncio.shield(self._ping):
+            raise unavailable("The model is restarting.", 5)
 
     async def answer(self, question: Question, is_diagnosis: bool = True) -> Answer:
         started = time.perf_counter()
         auto = _ADAPTIVE_VIEWS if self.spec.stopping else FULL_VIEWS
         with self.backlog.place(auto if question.views == "auto" else question.views):
             answer = await self._ask(question)
+        # On a cluster each new replica opens the model by its name, which may have been reused.
+        if answer.prediction.model != self._fingerprint:
+            raise HTTPException(500, "The model's folder has changed. Deploy the service again.")
         self.metrics.count_answer(answer, time.perf_counter() - started, is_diagnosis)
         return answer
 
@@ -69,6 +90,13 @@ class Service:
             raise answer
         return answer
 
+    async def _has_replica(self) -> bool:
+        assert self.replicas
+        with suppress(TimeoutError, HTTPException):
+            await asyncio.wait_for(self.replicas.ping(), _PING_SECONDS)
+            return True
+        return False
+
     async def _warm_up(self) -> None:
         while self.backend is None:
             await asyncio.sleep(0.05)
@@ -77,22 +105,28 @@ class Service:
                     await self._ask(blank_question(1))
                     with self.backlog.place(FULL_VIEWS):  # which gives the queue its first timing
                         backend = (await self._ask(blank_question(FULL_VIEWS))).backend
-                    self.metrics.model.info({"model": self.spec.fingerprint, "backend": backend})
+                    self.metrics.model.info({"model": self._fingerprint, "backend": backend})
                     self.backend = backend
 
     async def _follow_index(self) -> None:
-        """Requests in progress keep the commit that they began with."""
-        complaint = ""
-        while (index := self.index) is not None:
+        """Requests in progress keep the commit that they began with.
+
+        No older commit stands in for one that cannot be used: it may hold an erased patient.
+        """
+        index, complaint = self.index, ""
+        while index is not None:
             await asyncio.sleep(_INDEX_CHECK_SECONDS)
             try:
-                if (latest := await asyncio.to_thread(index.latest)) is not index:
-                    await asyncio.to_thread(self._use, latest)
-                    say(f"The index now holds {counted(len(latest), 'case')}.")
+                if (index := await asyncio.to_thread(index.latest)) is not self.index:
+                    await asyncio.to_thread(self._use, index)
+                    say(f"The index now holds {counted(len(index), 'case')}.")
                 complaint = ""
             except Exception as error:  # whatever it was, the next commit must still be seen
+                self.index = None
+                self.metrics.index.info({"version": "", "cases": "0"})
                 if complaint != str(error):
-                    say(f"Still searching the index as it was. {(complaint := str(error))}")
+                    complaint = str(error)
+                    say(f"Giving no similar cases until the index can be used again. {complaint}")
 
     def _use(self, index: "Index") -> None:
         index.require_model(self.spec, "the one being served")

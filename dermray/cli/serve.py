@@ -9,14 +9,18 @@ from dermray.cli import options
 def serve(
     model: options.Model,
     index: Annotated[
-        str | None, typer.Option("--index", metavar="INDEX", help="Similar cases to search.")
+        str | None,
+        typer.Option("--index", metavar="INDEX", help="From `index build`, for similar cases."),
     ] = None,
     host: Annotated[
-        str, typer.Option(help="Any address but loopback needs DERMRAY_TOKEN.")
+        str, typer.Option(metavar="ADDRESS", help="Any but loopback needs DERMRAY_TOKEN.")
     ] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    port: Annotated[int, typer.Option(metavar="N", help="0 takes a free one.")] = 8000,
     runtime: options.Runtime = "auto",
     precision: options.Precision = "auto",
 ) -> None:
-    """Answer over HTTP, with a web page for clinicians."""
+    """Answer over HTTP, with a web page for clinicians.
+
+    Open http://localhost:8000, or: curl -F image=@a.jpg http://localhost:8000/v1/classify
+    """
     dermray.serve(model, index, host=host, port=port, runtime=runtime, precision=precision)

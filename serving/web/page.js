@@ -4,8 +4,7 @@ const VIEWS = 10; // the paper's count; with fewer, the heat map would miss the 
 const CASES = 6;
 const LISTED = 8;
 const RETRIES = 12; // a minute of warming up
-const FILTERS = { label: "Diagnosis", confirmation: "Confirmed by", tags: "Tag", site: "Site", sex: "Sex" };
-const AGES = ["0-29", "30-49", "50-69", "70+"];
+const FILTERS = { label: "Diagnosis", confirmation: "Confirmed by", tags: "Tag", site: "Site", sex: "Sex", age: "Age" };
 
 const $ = (id) => document.getElementById(id);
 let model, file, analysis;
@@ -73,7 +72,8 @@ function describeModel() {
   const { photos, classes, tags, fields, sites } = model;
   const knows = photos ? `This model knows only ${photos.replace(/\.$/, "")}.` : "";
   $("knows").textContent = knows || "This model does not say what kind of photo it knows.";
-  $("expected").textContent = knows;
+  // Beside the ranking too, as not every photo of another kind is found unfamiliar.
+  for (const node of document.querySelectorAll(".knows")) node.textContent = knows;
   $("scope").textContent = classes.length
     ? `It ranks these ${classes.length} diagnoses, and no others:`
     : tags.length
@@ -90,11 +90,26 @@ function describeModel() {
   for (const input of $("patient").elements) input.parentElement.hidden = !fields.includes(input.name);
   $("patient").hidden = !fields.length;
   $("version").textContent = `Model ${model.model} ·`;
+  $("about").hidden = !model.card;
+  $("card").replaceChildren(...model.card.split(/\n\n+/).map(cardBlock));
+}
+
+// As much of Markdown as a model card uses. Its title and its picture are left out.
+function cardBlock(block) {
+  const text = block.trim().replaceAll("`", "");
+  if (/^(# |!\[|$)/.test(text)) return "";
+  if (text.startsWith("#")) return element("h3", "", text.replace(/^#+ /, ""));
+  if (!text.startsWith("|")) {
+    return element("p", "", ...text.split("**").map((run, index) => (index % 2 ? element("b", "", run) : run)));
+  }
+  const [head, , ...body] = text.split("\n").map((line) => line.split("|").slice(1, -1));
+  const row = (cells, tag) => element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
+  return element("table", "", row(head, "th"), ...body.map((cells) => row(cells, "td")));
 }
 
 function offerFilters() {
-  const offered = { ...model.index?.filters, age: AGES };
-  const selects = Object.entries({ ...FILTERS, age: "Age" }).map(([column, title]) => {
+  const offered = model.index?.filters ?? {};
+  const selects = Object.entries(FILTERS).map(([column, title]) => {
     if (!offered[column]) return "";
     const name = column === "label" ? fullName : capital;
     const byName = new Map(offered[column].map((value) => [name(value), `${column}=${value}`]));
@@ -108,6 +123,7 @@ function offerFilters() {
 
 function choose(chosen) {
   if (!chosen || !model) return;
+  if (file) $("patient").reset(); // they were the last photo's; before the first, they are this one's
   [file, target] = [chosen, ""];
   show(null); // the last photo's answer must never stand beside this one
   $("filters").reset(); // or its filter would pass for a finding about this one
@@ -133,20 +149,24 @@ async function refresh() {
   } while (asked !== changes);
   $("workspace").ariaBusy = "false";
   isCurrent = Boolean(result);
-  show(result && { ...analysis, ...result });
-  report(problem && `${file.name}: ${problem}`);
+  report(problem && (analysis ? problem : `${file.name}: ${problem}`));
+  // After a slip such as a mistyped age the photo stays, but none of the findings.
+  show(result ? { ...analysis, ...result } : analysis && { photo: analysis.photo });
 }
 
-function request() {
+async function request() {
   const body = new FormData($("patient"));
+  const given = [...body].filter(([, value]) => value.trim());
+  const about = given.map(([name, value]) => (name === "age" ? `age ${value}` : value)).join(", ");
   for (const condition of new FormData($("filters")).values()) body.append("where", condition);
   for (const entry of Object.entries({ image: file, views: VIEWS, k: CASES, target })) body.set(...entry);
-  return call(isCurrent ? "similar" : "analyze", { method: "POST", body }); // a search takes one view
+  if (isCurrent) return call("similar", { method: "POST", body }); // a search takes one view
+  return { ...(await call("analyze", { method: "POST", body })), about };
 }
 
 function show(result) {
   analysis = result;
-  const isTrusted = result && !result.unfamiliar;
+  const isTrusted = result?.model && !result.unfamiliar;
   const hadFocus = ["choose", "another"].includes(document.activeElement.id);
   for (const [id, isShown] of Object.entries({
     drop: !result,
@@ -162,10 +182,11 @@ function show(result) {
   })) {
     $(id).hidden = !isShown;
   }
-  $("status").textContent = result?.target ? `From ${result.views} views` : "";
+  $("status").textContent = "";
   if (hadFocus) $(result ? "another" : "choose").focus({ preventScroll: true });
   if (!result) return;
   showPhoto();
+  if (!result.model) return;
   showFindings();
   showCases();
 }
@@ -180,6 +201,7 @@ function showPhoto() {
 }
 
 function showFindings() {
+  if (analysis.target) $("status").textContent = analysis.about ? `Given ${analysis.about}` : "From the photo alone";
   const ranked = Object.entries(analysis.probabilities).sort((a, b) => b[1] - a[1]);
   const rows = ranked.map(([label, share]) => {
     const bar = element("div", "bar", element("div", ""));

@@ -76,6 +76,8 @@ def spots(tmp_path_factory):
     with (folder / "labels.csv").open("w", newline="") as file:
         csv.writer(file).writerows(rows)
     spot_model(classes=("mel", MARKUP), tags=("<b>veil</b>",)).save(Location.of(folder / "model"))
+    card = f"# Title\n\nIt saw **only spots**.\n\n|  | test |\n| --- | --- |\n| {MARKUP} | 4 |\n"
+    (folder / "model" / "README.md").write_text(card)
     options = {"views": 1, "runtime": "torch", "precision": "fp32"}
     dermray.score(folder / "photos", folder / "model", folder / "results", **options)
     tables = dermray.Tables(labels=folder / "labels.csv")

@@ -7,7 +7,7 @@ import pytest
 from ray.exceptions import ActorDiedError, OutOfMemoryError, RayTaskError
 from starlette.exceptions import HTTPException
 
-from dermray.serving.deployments import asking
+from dermray.serving.deployments import RayReplicas
 
 
 def ask(*outcomes):
@@ -18,7 +18,7 @@ def ask(*outcomes):
             raise outcome
         return outcome
 
-    return asyncio.run(asking(SimpleNamespace(remote=remote))(None))
+    return asyncio.run(RayReplicas(SimpleNamespace(remote=remote))(None))
 
 
 def test_a_request_outlives_one_replica_but_not_two():
@@ -42,7 +42,7 @@ def test_a_request_that_times_out_is_taken_from_the_replica():
         def cancel(self):
             cancelled.append(True)
 
-    asked = asking(SimpleNamespace(remote=lambda _question: Response()))(None)
+    asked = RayReplicas(SimpleNamespace(remote=lambda _question: Response()))(None)
     with pytest.raises(TimeoutError):
         asyncio.run(asyncio.wait_for(asked, 0.01))
     assert cancelled == [True]

@@ -11,7 +11,7 @@ from starlette.requests import Request
 
 import dermray
 from dermray.errors import UserError
-from dermray.serving import backlog, gate
+from dermray.serving import backlog, gate, service
 from dermray.serving.access import require_access
 from dermray.serving.answering import Answerer
 from tests.serving.conftest import BLUE, serving, wait_until
@@ -118,6 +118,16 @@ def test_the_service_is_alive_but_not_ready_until_a_replica_has_answered(predict
         client.service.replicas = Answerer(predictor)
         wait_until(lambda: client.get("/readyz").ok)
         assert client.post("classify").ok
+
+
+def test_without_a_replica_the_service_is_not_ready_but_refuses_no_request(predictor, monkeypatch):
+    with serving(predictor) as client:
+        with monkeypatch.context() as patch:
+            patch.setattr(service, "_PING_SECONDS", 0.01)
+            patch.setattr(client.service.replicas, "ping", lambda: asyncio.Event().wait())
+            assert [client.get(path).status_code for path in ("/readyz", "/healthz")] == [503, 200]
+            assert client.post("classify").ok
+        assert client.get("/readyz").ok
 
 
 def test_a_full_queue_refuses_at_once_and_recovers(predictor, monkeypatch):

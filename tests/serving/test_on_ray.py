@@ -78,7 +78,9 @@ class TestCommand:
             finally:
                 for replica in replicas:
                     replica.kill()
+            assert client.get("/readyz").status_code == 503
             assert reply.result().status_code == 200
+        wait_until(lambda: client.get("/readyz").ok)
 
     def test_it_stops_cleanly_and_has_logged_no_patient_field(self, command):
         process, client, log = command
@@ -109,7 +111,7 @@ class TestSharedRay:
         self, own_ray, spots, monkeypatch
     ):
         monkeypatch.setattr(Backend, "portable", lambda _, model: Model(model.spec))  # no files
-        monkeypatch.setattr(deployments, "asking", lambda _: pytest.fail("it would serve for ever"))
+        monkeypatch.setattr(deployments, "RayReplicas", lambda _: pytest.fail("it would not end"))
         with pytest.raises(UserError, match=r"did not start\. KeyError: 'head-"):
             dermray.serve(spots / "model", port=0)
         assert own_ray.context._get_global_client(raise_if_no_controller_running=False) is None

@@ -45,6 +45,9 @@ def test_the_page_says_what_the_model_knows_before_any_upload(page, client):
     page.goto(client.url)
     expect(page.get_by_text("This model knows only drawn spots.").first).to_be_visible()
     expect(page.get_by_text("not a medical device")).to_be_visible()
+    page.get_by_text("About this model").click()
+    expect(page.locator("#card p b")).to_have_text("only spots")
+    expect(page.get_by_role("cell")).to_have_text([MARKUP, "4"])
     page.get_by_role("link", name="HTTP API").click()
     expect(page.get_by_role("heading", name="POST /v1/analyze")).to_be_visible()
 
@@ -103,8 +106,29 @@ def test_fields_target_and_filters_reach_the_service(page, client):
 def test_a_mistyped_age_is_refused_and_not_left_out(page, client):
     page.goto(client.url)
     upload(page, BLUE)
+    expect(page.locator("#ranking")).to_be_visible()
     page.locator("#patient").get_by_label("Age").press_sequentially("6e\n")
     expect(page.get_by_role("alert")).to_contain_text("'6e' is not an age")
+    expect(page.locator("#photo")).to_be_visible()
+    for part in ("#ranking", "#heatmap", "#cases"):
+        expect(page.locator(part)).to_be_hidden()
+
+
+def test_one_patients_details_do_not_pass_to_the_next_photo(page, client):
+    def confidence_for(photo):
+        with page.expect_response("**/v1/analyze") as reply:
+            upload(page, photo)
+        return pytest.approx(reply.value.json()["confidence"], abs=1e-5)
+
+    page.goto(client.url)
+    page.locator("#patient").get_by_label("Age").fill("70")
+    page.locator("#patient").get_by_label("Sex").select_option("Male")
+    told = client.post("classify", age=70, sex="male", views=10).json()["confidence"]
+    assert confidence_for(BLUE) == told
+    expect(page.locator("#status")).to_have_text("Given age 70, male")
+    assert told != confidence_for(BLUE) == client.post("classify", views=10).json()["confidence"]
+    expect(page.locator("#status")).to_have_text("From the photo alone")
+    expect(page.locator("#diagnoses")).to_contain_text("knows only drawn spots")
 
 
 def test_quick_changes_wait_for_one_request_and_the_last_is_shown(page, client):

@@ -9,9 +9,11 @@ from PIL import ExifTags, Image
 import dermray
 from dermray.errors import OutageError, UserError
 from dermray.model.folder import Model
+from dermray.serving.answering import Answerer
 from dermray.serving.service import Service
+from tests.retrieval.archive import Archive
 from tests.serving.conftest import BLUE, GREEN, MARKUP, serving, wait_until
-from tests.spots import encoded, spotted, without_head
+from tests.spots import encoded, spot_model, spotted, without_head
 
 
 def content(data_url):
@@ -57,6 +59,7 @@ def test_similar_honours_filters_and_leaves_out_the_photos_own_patient(client, s
 
     assert lesions(where=["sex=female", "label=mel"]) == ["L1", "L3"]
     assert lesions(where="label=mel", patient_id="P0", lesion_id="") == ["L2", "L3"]
+    assert lesions(where="label=mel", lesion_id="L1") == ["L0", "L2", "L3"]
     indexed = (spots / "photos" / "<i>blue3.png").read_bytes()
     assert lesions(indexed, where="label=mel") == ["L0", "L1"]
 
@@ -91,6 +94,8 @@ def test_pictures_come_back_upright_and_without_exif(client):
     [
         ("classify", {"age": "old"}, 422, "'old' is not an age"),
         ("classify", {"age": [40, 60]}, 422, "more than once"),
+        ("classify?age=60", {}, 422, "`age` goes in the form"),
+        ("classfy", {}, 404, "/docs"),
         ("classify", {"agee": 60}, 422, "Did you mean 'age'"),
         ("classify", {"site": "fase"}, 422, "Did you mean 'face'"),
         ("classify", {"views": 65}, 422, "from 1 to 64"),
@@ -155,6 +160,28 @@ def test_an_updated_index_is_picked_up_without_a_failed_request(predictor, spots
         wait_until(lambda: len(client.post("similar", k=8).json()["neighbors"]) == 6)
         assert removal.result().cases == client.get("/v1/model").json()["index"]["cases"]
         assert client.metric("index_info", cases="6") == 1
+
+
+@pytest.mark.slow
+def test_an_index_that_cannot_be_followed_shows_no_case_until_it_can(predictor, spots, tmp_path):
+    """The commit that the service still has open may hold someone who has since been erased."""
+    index = shutil.copytree(spots / "index", tmp_path / "index")
+    other = Archive(tmp_path / "other").score(["a"], [[1] * 8])
+    with serving(predictor, index) as client:
+        dermray.build_index(other.results, index, replace=True)
+        wait_until(lambda: client.post("similar").status_code == 503)
+        analysis = client.post("analyze").json()
+        assert (analysis["label"], analysis["neighbors"], analysis["index"]) == ("mel", [], None)
+        assert client.metric("index_info", cases="0") == 1
+        dermray.build_index(spots / "results", index, replace=True)
+        wait_until(lambda: len(client.post("similar").json().get("neighbors", ())) == 5)
+
+
+def test_a_replica_that_loaded_another_model_gives_no_answer(client, monkeypatch):
+    other = dermray.load(spot_model(side=64), runtime="torch", precision="fp32")
+    monkeypatch.setattr(client.service, "replicas", Answerer(other))
+    reply = client.post("similar")
+    assert (reply.status_code, "Deploy the service again" in reply.json()["detail"]) == (500, True)
 
 
 def test_metrics_count_what_was_asked_and_answered(predictor):
