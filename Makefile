@@ -39,13 +39,22 @@ tools:
 quick: setup
 	$(BIN)/pytest -m 'not ray and not slow'
 
-# PHOTOS is a folder of JPEGs.
+# PHOTOS is a folder of JPEGs. LARGE may name one with photos of 6 megapixels or more.
+LARGE ?= $(PHOTOS)
+BENCH := $(BIN)/python -m benchmarks
+STARTER := $(BENCH).scoring --model starter --engine auto
+
 bench: setup
-	$(BIN)/python -m benchmarks.scoring $(PHOTOS)
-	$(BIN)/python -m benchmarks.scoring $(PHOTOS) --model starter --views auto --engine auto \
-		--images 600 --tuned-images 120 --stock-images 30 --fewer-views 9
-	$(BIN)/python -m benchmarks.network $(PHOTOS)
-	$(BIN)/python -m benchmarks.serving latency $(PHOTOS) --model starter --views auto
+	@test -d "$(PHOTOS)" || { echo "Give a folder of JPEGs: make bench PHOTOS=DIR"; exit 2; }
+	$(BENCH).scoring $(PHOTOS)
+	$(STARTER) $(PHOTOS) --views auto --images 200 --tuned-images 20 --stock-images 0 --fewer-views 9
+	$(STARTER) $(PHOTOS) --views auto --images 10 --tuned-images 0 --stock-images 10
+	$(STARTER) $(LARGE) --views 1 --megapixels 6 --images 60 --stock-images 60
+	$(BENCH).network $(PHOTOS)
+	$(BENCH).serving latency $(PHOTOS) --model starter --views auto --count 24
+	$(BENCH).training_step
+	$(BENCH).archives growth --sizes 10000
+	$(BENCH).interfaces $(PHOTOS)
 
 constraints:
 	$(BIN)/python -m pip freeze --exclude-editable > constraints.txt

@@ -11,7 +11,8 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks.scoring import linked, print_ratio, processor, score_command, time_command
+from benchmarks.scoring import score_command, time_command
+from benchmarks.timing import jpegs, linked, processor, spread
 from dermray.data.synthetic import KINDS, draw_lesion
 from dermray.pipelines.run_summary import SUMMARY_FILE
 from dermray.storage import Location
@@ -41,7 +42,7 @@ def growth(scratch, sizes):
 
 
 def latency(scratch, photos, model, count):
-    source = linked(sorted(photos.glob("*.jpg")), count, scratch / "photos")
+    source = linked(jpegs(photos), count, scratch / "photos")
     (scratch / "s3").mkdir()
     with SeaweedFS(scratch / "s3") as server, server.as_default():
         bucket = new_bucket()
@@ -57,7 +58,7 @@ def latency(scratch, photos, model, count):
                 )
                 print(f"disk {disk:.2f}, slow S3 {s3:.2f} images a second", flush=True)
                 ratios.append(s3 / disk)
-    print_ratio("rate against the disk", ratios)
+    print("rate against the disk:", spread(ratios))
 
 
 def main():

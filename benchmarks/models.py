@@ -9,6 +9,7 @@ from dermray.model.novelty import fit_novelty
 from dermray.model.spec import Member
 from dermray.storage import cache_folder
 
+B0 = "efficientnet_b0.ra_in1k@224"
 B4 = "efficientnet_b4.ra2_in1k@380"
 CLASSES = ("akiec", "bcc", "bkl", "df", "mel", "nv", "vasc")
 

@@ -6,14 +6,13 @@ python -m benchmarks.network PHOTOS [--model M] [--views V] [--images N] [--prec
 import argparse
 import statistics
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 import dermray
-from benchmarks.scoring import linked, processor
+from benchmarks.timing import jpegs, linked, processor, seconds_of
 from dermray.model.folder import open_model
 from dermray.model.runtimes import choose_backend, usable_cores
 
@@ -23,19 +22,13 @@ _MATRIX_SIDE = 2048
 def matrix_peak():
     """GFLOP/s of the best of several fp32 matrix products on all cores."""
     matrix = np.ones((_MATRIX_SIDE, _MATRIX_SIDE), np.float32)
-    seconds = min(_seconds(lambda: matrix @ matrix) for _ in range(10))
+    seconds = min(seconds_of(lambda: matrix @ matrix) for _ in range(10))
     return 2 * _MATRIX_SIDE**3 / seconds / 1e9
 
 
 def bare_rate(runtime, side, count):
     view = np.random.default_rng(0).integers(256, size=(side, side, 3), dtype=np.uint8)
-    return count / _seconds(lambda: [f.result() for f in [*map(runtime.submit, [view] * count)]])
-
-
-def _seconds(work):
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
+    return count / seconds_of(lambda: [f.result() for f in [*map(runtime.submit, [view] * count)]])
 
 
 def main():
@@ -53,7 +46,7 @@ def main():
     settings = {"views": options.views, "precision": options.precision, "engine": "local"}
     rates, shares = [], []
     with tempfile.TemporaryDirectory() as scratch:
-        source = linked(sorted(options.photos.glob("*.jpg")), options.images, Path(scratch, "in"))
+        source = linked(jpegs(options.photos), options.images, Path(scratch, "in"))
         for repeat in range(3):
             stages = dermray.score(source, model, out := f"{scratch}/{repeat}", **settings)
             views = pd.read_parquet(out)["views"].sum()

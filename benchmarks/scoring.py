@@ -7,7 +7,6 @@ The steady rate runs from the first finished work to the last, so it leaves star
 
 import argparse
 import itertools
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,14 +18,25 @@ from typing import NamedTuple
 import psutil
 
 from benchmarks.models import timing_model
+from benchmarks.timing import at_least, jpegs, linked, processor, spread
 
 _BURST_SECONDS = 0.02
-# The real command, with its progress printed in the peers' form.
+# The real command, printing in the peers' form: after each image here, or each shard from Ray.
 _OURS = """
-import contextlib, dermray.console
+import contextlib, os, dermray.console, dermray.shards
+here, shards, score = [], [], dermray.shards.ShardScorer._score
+def score_and_tell(*arguments):
+    row = score(*arguments)
+    here.append(1)
+    os.write(1, b"done %d\\n" % len(here))
+    return row
+def advance(count):
+    shards.append(count)
+    here or print("done", sum(shards), flush=True)
 @contextlib.contextmanager
-def progress(*_, done=[0]):
-    yield lambda count: print("done", (done.append(count), sum(done))[1], flush=True)
+def progress(*_):
+    yield advance
+dermray.shards.ShardScorer._score = score_and_tell
 dermray.console.progress = progress
 from dermray.__main__ import main
 main()
@@ -75,18 +85,6 @@ def _watch_memory(process, peak):
         time.sleep(4)
 
 
-def processor():
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    return next(line.partition(": ")[2] for line in lines if line.startswith("model name"))
-
-
-def linked(photos, count, folder):
-    folder.mkdir()
-    for index, photo in zip(range(count), itertools.cycle(photos)):
-        (folder / f"{index:06}{photo.suffix}").symlink_to(photo.resolve())
-    return folder
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path, help="a folder of JPEGs, repeated as needed")
@@ -96,6 +94,7 @@ def main():
     parser.add_argument("--images", type=int, default=60)
     parser.add_argument("--stock-images", type=int, default=10, help="0 leaves that peer out")
     parser.add_argument("--tuned-images", type=int)
+    parser.add_argument("--megapixels", type=float, default=0, help="take only photos this large")
     parser.add_argument("--engine", default="ray")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
@@ -112,7 +111,7 @@ def main():
     print(f"{processor()}; {model}; views {options.views}, peers {peer_views}")
     timings = {name: [] for name in counts}
     with tempfile.TemporaryDirectory() as scratch:
-        photos = sorted(options.photos.glob("*.jpg"))
+        photos = at_least(options.megapixels, jpegs(options.photos), Path(scratch, "enlarged"))
         folders = {name: linked(photos, n, Path(scratch, name)) for name, n in counts.items()}
         for repeat, name in itertools.product(range(options.repeats), counts):
             out = Path(scratch, f"{name}-{repeat}")
@@ -130,13 +129,9 @@ def main():
             )
     for peer in list(counts)[1:]:
         pairs = list(zip(timings["dermray"], timings[peer], strict=True))
-        print_ratio(f"rate against {peer}", [ours.rate / theirs.rate for ours, theirs in pairs])
+        print(f"rate against {peer}:", spread([a.rate / b.rate for a, b in pairs]))
         if counts[peer] == counts["dermray"]:
-            print_ratio(f"time against {peer}", [a.seconds / b.seconds for a, b in pairs])
-
-
-def print_ratio(name, ratios):
-    print(f"{name}: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+            print(f"time against {peer}:", spread([a.seconds / b.seconds for a, b in pairs]))
 
 
 if __name__ == "__main__":

@@ -22,15 +22,16 @@ from pathlib import Path
 
 import aiohttp
 import numpy as np
+import pandas as pd
 import psutil
 import requests
 import typer
 from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
 
 import dermray
-from benchmarks.explaining import spread
 from benchmarks.models import timing_model
-from benchmarks.scoring import processor
+from benchmarks.timing import jpegs, processor, seconds_of, spread
 from dermray.model.runtimes import usable_cores
 
 app = typer.Typer(help=__doc__, add_completion=False, pretty_exceptions_enable=False)
@@ -96,19 +97,29 @@ def until_answering(url, image, process):
 
 
 def seconds_for(url, image, views):
-    started = time.perf_counter()
-    requests.post(url, {"views": views}, files={"image": image}).raise_for_status()
-    return time.perf_counter() - started
+    form = {"data": {"views": views}, "files": {"image": image}}
+    return seconds_of(lambda: requests.post(url, **form).raise_for_status())
+
+
+def totals(url):
+    """The service's own sums so far: seconds by stage, and views."""
+    families = text_string_to_metric_families(requests.get(f"{url}/metrics").text)
+    return {
+        sample.labels.get("stage", "views"): sample.value
+        for family in families
+        for sample in family.samples
+        if sample.name in ("dermray_stage_seconds_sum", "dermray_views_sum")
+    }
 
 
 @app.command()
 def latency(photos: Path, model: str = "", views: str = "10", count: int = 6):
     """One request at a time, the servers taking turns. The peer always spends ten views."""
-    model, files = model or timing_model(), _jpegs(photos)[:count]
+    model, files = model or timing_model(), jpegs(photos)[:count]
     print(f"{processor()}; {model}; views {views}")
     with tempfile.TemporaryDirectory() as scratch:
         (indexed := Path(scratch, "photos")).mkdir()
-        for file in _jpegs(photos)[-14:]:
+        for file in jpegs(photos)[-14:]:
             shutil.copy(file, indexed)
         dermray.score(indexed, model, f"{scratch}/results", views=1, engine="local")
         dermray.build_index(f"{scratch}/results", index := f"{scratch}/index")
@@ -118,18 +129,27 @@ def latency(photos: Path, model: str = "", views: str = "10", count: int = 6):
         ):
             urls = [peer, f"{ours}/v1/classify", f"{ours}/v1/analyze"]
             seconds_for(urls[-1], files[0].read_bytes(), "1")  # the other two are warm already
-            times = [[seconds_for(url, file.read_bytes(), views) for url in urls] for file in files]
+            times, spent = [], []
+            for image in map(Path.read_bytes, files):
+                before = totals(ours)
+                pair = [seconds_for(url, image, views) for url in urls[:2]]
+                spent.append({name: value - before[name] for name, value in totals(ours).items()})
+                times.append([*pair, seconds_for(urls[2], image, views)])
     theirs, classify, analyze = np.transpose(times)
     for name, seconds in [("stock", theirs), ("classify", classify), ("analyze", analyze)]:
         print(f"{name}, ms: {spread(1000 * seconds, 0)}; mean {1000 * seconds.mean():.0f}")
     print(f"classify / stock: {spread(classify / theirs, 3)}")
     print(f"analyze / classify: {spread(analyze / classify)}")
+    stages = pd.DataFrame(spent, columns=["views", "decode", "network", "queue"]).set_index("views")
+    stages = 1000 * stages.assign(http=classify - stages.sum(axis=1).to_numpy(), all=classify)
+    print("classify's median ms by stage; `queue` is the way through Ray and back")
+    print(stages.groupby("views").median().round(1).assign(requests=stages.index.value_counts()))
 
 
 @app.command()
 def load(photos: Path, model: str = "", views: str = "10", count: int = 14, seconds: int = 30):
     """The rate beside the batch job's; then ten times that, a tenth of it broken; then a kill."""
-    model, images = model or timing_model(), [file.read_bytes() for file in _jpegs(photos)]
+    model, images = model or timing_model(), [file.read_bytes() for file in jpegs(photos)]
     print(f"{processor()}; {model}; views {views}")
     batch_rate = _batch_timer(photos, model, views)
     with server("dermray", "serve", "--model", model) as (process, url):
@@ -162,10 +182,6 @@ def load(photos: Path, model: str = "", views: str = "10", count: int = 14, seco
         )
 
 
-def _jpegs(photos):
-    return sorted(photos.glob("*.jpg"))
-
-
 def _batch_timer(photos, model, views):
     """Times the batch job's own shard function, with none of its start-up, Ray or writing."""
     from dermray.data.sources import open_sources
@@ -176,12 +192,7 @@ def _batch_timer(photos, model, views):
     with open_sources([photos], columns={}) as listing:
         listing = with_metadata(listing, dermray.Tables())
 
-    def rate(count):
-        started = time.perf_counter()
-        scorer(listing.take(np.arange(count) % len(listing)))
-        return count / (time.perf_counter() - started)
-
-    return rate
+    return lambda count: count / seconds_of(scorer, listing.take(np.arange(count) % len(listing)))
 
 
 def served_rate(url, images, views, count):
