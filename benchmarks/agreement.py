@@ -12,6 +12,7 @@ import pandas as pd
 import torch
 
 import dermray
+from benchmarks.paired import Paired
 from dermray import metrics
 from dermray.data.cases import read_cases
 from dermray.data.diagnoses import map_to_classes
@@ -20,7 +21,6 @@ from dermray.data.sources import open_sources
 from dermray.model.folder import open_model, sha256
 from dermray.model.membership import Membership
 from dermray.model.novelty import unit_length
-from dermray.pipelines.evaluation.resampling import Resampler, interval
 from tests.model.reference import Reference
 
 
@@ -34,7 +34,9 @@ def held_out(model, sources):
         frames.append(cases.astype(object).where(cases.notna(), None))
     cases = pd.concat(frames, ignore_index=True)
     splits = [
-        seen.split_of(sha256(case.file.read_bytes()), case.lesion_id, case.patient_id)
+        seen.split_of(
+            sha256(case.file.read_bytes()), case.lesion_id, case.patient_id, case.file.stem
+        )
         for case in cases.itertuples()
     ]
     cases = cases[np.isin(splits, ["test", "unseen"])]
@@ -65,24 +67,17 @@ def main():
     expected = by_view.mean(axis=1)
     expected_embeddings = unit_length(np.array([seen[0][0].numpy() for seen in looks]))
     called = expected.argmax(axis=1)
-    resampler = Resampler(cases["lesion_id"].fillna(cases["file"]).map(str), np.ones(len(files)))
-
-    def bmca(probabilities):
-        """On the data, then on resamples of its lesions."""
-        right = probabilities.argmax(axis=1) == truth
-        hits, counts = (resampler.totals(truth, len(classes), each) for each in (right, 1.0))
-        return (hits / counts).mean(axis=1)
+    paired = Paired(truth, cases["lesion_id"].fillna(cases["file"]).map(str))
 
     def gate(got):
         same = got.argmax(axis=1) == called
         return (
             f"same label {same.mean():.2%}, melanoma kept {same[called == melanoma].mean():.2%}, "
-            f"AUC {metrics.mean_auc(truth, got) - metrics.mean_auc(truth, expected):+.4f}, "
-            f"BMCA {_with_interval(bmca(got) - bmca(expected), '+.3f')}"
+            f"{paired.change(got, expected)}"
         )
 
     print(f"{len(files)} images, {(called == melanoma).sum()} melanoma calls")
-    print(f"reference: BMCA {_with_interval(bmca(expected), '.3f')}")
+    print(f"reference: {paired.figures(expected)}")
     for count in range(1, by_view.shape[1]):
         print(f"reference, {count} views: {gate(by_view[:, :count].mean(axis=1))}")
     print(f"reference, no metadata: {gate(np.mean(list(map(reference.judge, looks)), axis=1))}")
@@ -96,6 +91,8 @@ def main():
             print(
                 f"{predictor.backend}, views {views}: "
                 f"{np.mean([p.views for p in predictions]):.2f} spent, {gate(got)}, "
+                f"calibration error {metrics.calibration_error(truth, got):.3f}, "
+                f"unfamiliar {np.mean([p.unfamiliar for p in predictions]):.1%}, "
                 f"cosine mean {cosines.mean():.5f} least {cosines.min():.5f}",
                 flush=True,
             )
@@ -108,11 +105,6 @@ def _reference_looks(reference, model, files):
     if not kept.exists():
         torch.save(list(map(reference.look, files)), kept)
     return torch.load(kept)
-
-
-def _with_interval(figure, style):
-    low, high = interval(figure) or (figure[0], figure[0])
-    return f"{figure[0]:{style}} ({low:{style}} to {high:{style}})"
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from PIL import Image
 
 import dermray
 from benchmarks.models import timing_model
+from benchmarks.timing import spread
 from dermray.data.patient import Patient
 from dermray.model.color_constancy import shades_of_gray
 from dermray.model.folder import sha256
@@ -142,10 +143,6 @@ def masks(photos: Path, masks: Path, model: str = "starter", count: int | None =
 def _resized(values: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
     picture = Image.fromarray(values.astype(np.float32))
     return np.asarray(picture.resize(size, Image.Resampling.BILINEAR))
-
-
-def spread(values: list[float] | np.ndarray, digits: int = 2) -> str:
-    return f"{np.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import dermray
-from benchmarks.scoring import processor
+from benchmarks.timing import processor
 from dermray.model.novelty import unit_length
 from dermray.results import open_results, write_results
 from dermray.retrieval.filters import Filter

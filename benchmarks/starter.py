@@ -1,14 +1,16 @@
 """Rebuilds the starter model.
 
-    python -m benchmarks.starter IMAGES HAM10000_metadata.csv OUT [KEY=VALUE]...
+    python -m benchmarks.starter IMAGES HAM10000_metadata.csv OUT
 
-Lesions are split by a checksum of their id, so that the test lesions stay the same for any subset
-of HAM10000 and any experiment. Recipes are chosen without them.
+It is `fast` as it stands, kept in OUT-first-round, and then five more epochs that see more of each
+photo. Lesions are split by a checksum of their id, so that the test lesions stay the same for any
+subset of HAM10000 and any experiment. The recipe was chosen without them.
 """
 
 import sys
 import tempfile
 import zlib
+from contextlib import contextmanager
 from pathlib import Path
 
 import pandas as pd
@@ -23,8 +25,10 @@ clinics, in Austria and Australia, and show almost only light skin. It knows sev
 will give one of them for anything. The backbone is Meta's DINOv2 (Apache-2.0), fetched from the \
 model hub and checked by hash.
 
-Rebuild it with `python -m benchmarks.starter IMAGES HAM10000_metadata.csv OUT`."""
-SETTINGS = {"minutes": 60, "compact": True, "photos": "dermoscopy of one lesion", "notes": NOTES}
+It began from an hour of the `fast` recipe on the same split. Rebuild both rounds with \
+`python -m benchmarks.starter IMAGES HAM10000_metadata.csv OUT`."""
+SETTINGS = {"compact": True, "photos": "dermoscopy of one lesion"}
+SECOND_ROUND = {"epochs": 5, "patch_drop": 0.6, "learning_rate": 5e-5, "seed": 1, "notes": NOTES}
 
 
 def split_of(lesion_id):
@@ -32,13 +36,21 @@ def split_of(lesion_id):
     return "test" if bucket < 12 else "validation" if bucket < 21 else "train"
 
 
-def main(images, table, out, *changes):
+@contextmanager
+def with_splits(table):
+    """HAM10000's table with a split column, as `Tables`."""
     cases = pd.read_csv(table)
-    settings = SETTINGS | dict(change.split("=", 1) for change in changes)
     with tempfile.TemporaryDirectory() as scratch:
         labels = Path(scratch, "labels.csv")
         cases.assign(split=cases["lesion_id"].map(split_of)).to_csv(labels, index=False)
-        dermray.train(images, out, dermray.Tables(labels=labels), settings=settings)
+        yield dermray.Tables(labels=labels)
+
+
+def main(images, table, out):
+    first = f"{out}-first-round"
+    with with_splits(table) as tables:
+        dermray.train(images, first, tables, settings=SETTINGS)
+        dermray.train(images, out, tables, settings=SETTINGS | SECOND_ROUND | {"init": first})
 
 
 if __name__ == "__main__":

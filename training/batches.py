@@ -1,4 +1,4 @@
-"""Views and metadata vectors as tensors, made on threads while the network works."""
+"""Views and metadata vectors in batches, made on threads while the network works."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,7 +7,6 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from dermray.model.metadata import MetadataEncoding
 from dermray.model.views import View, render
@@ -24,20 +23,16 @@ _BATCHES_AHEAD = 2
 
 class Batch(NamedTuple):
     rows: np.ndarray  # of the examples
-    views: Tensor  # uint8 (batch, side, side, 3)
-    metadata: Tensor
+    views: np.ndarray  # uint8 (batch, side, side, 3)
+    metadata: np.ndarray
 
 
 class Batches:
     def __init__(
         self, examples: Examples, encoding: MetadataEncoding, recipe: Recipe, cache: PhotoCache
     ) -> None:
-        self._examples, self._encoding, self._recipe, self._cache = (
-            examples,
-            encoding,
-            recipe,
-            cache,
-        )
+        self._examples, self._encoding = examples, encoding
+        self._recipe, self._cache = recipe, cache
         self._dropout = MetadataDropout.of(examples, encoding)
 
     def augmented(self, draws: Iterable[Sequence[tuple[int, int]]]) -> Iterator[Batch]:
@@ -88,7 +83,4 @@ def _prefetched(
 
 
 def _collate(samples: list[Future[_Sample]]) -> Batch:
-    rows, views, metadata = map(
-        np.stack, zip(*(future.result() for future in samples), strict=True)
-    )
-    return Batch(rows, torch.from_numpy(views), torch.from_numpy(metadata))
+    return Batch(*map(np.stack, zip(*(future.result() for future in samples), strict=True)))

@@ -1,24 +1,13 @@
-"""What is fitted on the validation split: probabilities, and when to stop spending views."""
+"""Calibrating probabilities on the validation split, and the loss that picks the best epoch."""
 
 import numpy as np
 from scipy.optimize import minimize
 
 from dermray import metrics
-from dermray.data.diagnoses import is_malignant
 from dermray.model.head import activate
-from dermray.model.spec import Calibration, ModelSpec, StoppingRule
-from dermray.model.stopping import stop_early
-from dermray.model.thresholds import tag_thresholds
-from dermray.model.views import FULL_VIEWS
+from dermray.model.spec import Calibration
 from dermray.training.examples import UNLABELLED, Examples
 from dermray.training.recipe import Recipe
-
-MIN_STOPPING_IMAGES = 200  # fewer cannot show that 99 answers in 100 stay the same
-_MARGINS = np.geomspace(8, 0.5, 25).round(2).tolist()
-# Stricter than the agreement gate, since the rule must hold on other images than these.
-_SAME_ANSWERS = 0.994
-_MALIGNANT_CALLS_KEPT = 0.99
-_AUC_LOST = 0.0025
 
 
 def fit_calibration(
@@ -74,49 +63,3 @@ def validate(
         loss -= np.log(np.where(truth, confidences, 1 - confidences) + 1e-12).sum(axis=1).mean()
         figures["tag MAP"] = float(metrics.mean_average_precision(truth, confidences))
     return float(loss), figures
-
-
-def fit_stopping(outputs: np.ndarray, labels: np.ndarray, spec: ModelSpec) -> StoppingRule | None:
-    """The smallest margins that keep the answers, from outputs (images, all views, ...)."""
-    if len(outputs) < MIN_STOPPING_IMAGES:
-        return None
-    # Changed answers are rare, so count them over every rotation of the later views' order.
-    later = np.arange(1, FULL_VIEWS)
-    outputs = np.concatenate([outputs[:, [0, *np.roll(later, shift)]] for shift in later])
-    labels = np.tile(labels, len(later))
-    classes, full = len(spec.classes), outputs.mean(axis=1)
-
-    def early(rule: StoppingRule) -> np.ndarray:
-        return stop_early(outputs, spec.model_copy(update={"stopping": rule}))[0]
-
-    label_margin = tag_margin = None
-    for margin in _MARGINS:
-        answers = early(StoppingRule(label_margin=margin, tag_margin=0))
-        if classes and not _labels_agree(answers[:, :classes], full[:, :classes], labels, spec):
-            break
-        label_margin = margin
-    for margin in _MARGINS:
-        answers = early(StoppingRule(label_margin=0, tag_margin=margin))
-        if spec.tags and not _tags_agree(answers[:, classes:], full[:, classes:], spec):
-            break
-        tag_margin = margin
-    if label_margin is None or tag_margin is None:
-        return None
-    return StoppingRule(label_margin=label_margin, tag_margin=tag_margin)
-
-
-def _labels_agree(early: np.ndarray, full: np.ndarray, labels: np.ndarray, spec: ModelSpec) -> bool:
-    same = early.argmax(axis=1) == full.argmax(axis=1)
-    malignant = np.array([bool(is_malignant(name)) for name in spec.classes])[full.argmax(axis=1)]
-    known = labels != UNLABELLED
-    lost = metrics.mean_auc(labels[known], full[known]) - metrics.mean_auc(
-        labels[known], early[known]
-    )
-    kept = same[malignant].sum() >= _MALIGNANT_CALLS_KEPT * malignant.sum()
-    return bool(same.mean() >= _SAME_ANSWERS and kept and lost <= _AUC_LOST)
-
-
-def _tags_agree(early: np.ndarray, full: np.ndarray, spec: ModelSpec) -> bool:
-    assert spec.tag_threshold
-    early, full = (values > tag_thresholds(values, spec.tag_threshold) for values in (early, full))
-    return bool((early == full).all(axis=1).mean() >= _SAME_ANSWERS)

@@ -59,6 +59,7 @@ def model_card(
     spec, history = outcome.model.spec, outcome.history
     how = "at one view, for want of time" if outcome.views == 1 else "with default settings"
     best = min(reversed(history), key=lambda epoch: epoch.validation_loss)
+    halfway = ", and averaged with the model that it began from" if outcome.halfway else ""
     inputs = ", ".join(["the photo", *spec.members[0].metadata.fields])
     counts = [examples.class_counts(examples.rows(split)) for split in SPLITS]
     tag_counts = [examples.tag_truth[examples.rows(split)].sum(axis=0) for split in SPLITS]
@@ -73,7 +74,7 @@ def model_card(
         f"`{recipe.backbone}` at {recipe.image_size} pixels, trained by dermray "
         f"{dermray.__version__}{' on ' + spec.photos if spec.photos else ''}. It takes {inputs}. "
         f"Epoch {best.number} of {len(history)} was kept, from {history[-1].minutes:.1f} minutes "
-        "of training. `recipe.json` has every setting.",
+        f"of training{halfway}. `recipe.json` has every setting.",
         recipe.notes,
         "## Data",
         "No patient, lesion or file is in more than one split.",

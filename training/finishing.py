@@ -6,8 +6,8 @@ import numpy as np
 
 from dermray.model.predictor import Views
 from dermray.model.views import FULL_VIEWS
-from dermray.training.calibration import MIN_STOPPING_IMAGES
 from dermray.training.examples import Examples
+from dermray.training.stopping import MIN_STOPPING_IMAGES
 
 _MOST_IMAGES = 1500
 _FEWEST_TRAIN_IMAGES = 500

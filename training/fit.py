@@ -18,9 +18,10 @@ from dermray.model.thresholds import fit_frequency_threshold, fit_linear_thresho
 from dermray.model.views import FULL_VIEWS, View, standard_views
 from dermray.model.weights import pack
 from dermray.shards import ShardScorer
-from dermray.training.calibration import calibrate, fit_stopping
+from dermray.training.calibration import calibrate
 from dermray.training.job import Epoch, Job, Progress, Report
 from dermray.training.loop import Loop
+from dermray.training.stopping import fit_stopping
 
 _GFLOPS_TO_REPAY_CONVERSION = 5000
 _TEST_IMAGES_AT_ONCE = 128
@@ -30,6 +31,7 @@ _TEST_IMAGES_AT_ONCE = 128
 class Outcome:
     model: Model  # in memory
     history: list[Epoch]
+    halfway: bool  # whether the weights are the mean of the best epoch's and the parent's
     test_rows: pa.Table  # the test split as `score` would score it
     precision: str  # of those rows
     views: Views
@@ -57,7 +59,10 @@ def fit(job: Job, device: torch.device, report: Report) -> Outcome | None:
     for start in range(0, len(test), _TEST_IMAGES_AT_ONCE):
         report(Progress("Testing", start / len(test)))
         rows.append(scorer(test.slice(start, _TEST_IMAGES_AT_ONCE)))
-    return Outcome(model, loop.history, pa.concat_tables(rows), backend.precision, plan.test_views)
+    tested = pa.concat_tables(rows)
+    return Outcome(
+        model, loop.history, loop.kept_halfway, tested, backend.precision, plan.test_views
+    )
 
 
 def _calibrated(bare: Model, runtime: Runtime, loop: Loop, report: Report) -> Model:
@@ -74,9 +79,9 @@ def _calibrated(bare: Model, runtime: Runtime, loop: Loop, report: Report) -> Mo
         nonlocal done
         embeddings, metadata = [], []
         for batch in loop.batches.plain(rows, views, 16 * runtime.capacity):
-            futures = [runtime.submit(view) for view in batch.views.numpy()]
+            futures = [runtime.submit(view) for view in batch.views]
             embeddings += [future.result().embedding for future in futures]
-            metadata += list(batch.metadata.numpy())
+            metadata += list(batch.metadata)
             done += len(futures)
             report(Progress("Calibrating", done / total))
         logits = np.array(list(map(network_head.logits, embeddings, metadata)))
@@ -105,7 +110,9 @@ def _calibrated(bare: Model, runtime: Runtime, loop: Loop, report: Report) -> Mo
         split_sha256=sha256(split),
         photos=recipe.photos,
     )
-    spec.stopping = fit_stopping(outputs[: len(thorough)], examples.labels[thorough], spec)
+    counts = examples.class_counts(thorough) + 1.0
+    prior = counts if recipe.prior == "uniform" else np.ones_like(counts)
+    spec.stopping = fit_stopping(outputs[: len(thorough)], spec, prior)
     return Model(spec, held={**bare.held, member.head_file: head, spec.split_file: split})
 
 

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from timm.layers import convert_sync_batchnorm
 from torch.nn.parallel import DistributedDataParallel
 
 from dermray.errors import UserError
+from dermray.model.runtimes.tensor_views import to_device
 from dermray.model.runtimes.torch import arithmetic, cpu_precisions
 from dermray.model.views import View
 from dermray.training.batches import Batch, Batches
@@ -39,6 +41,7 @@ class _State:
     step: int = 0
     done: float = 0.0  # share of the schedule
     seconds: float = 0.0
+    budget: float = math.inf  # in seconds, from the first step
     best_loss: float = math.inf
     history: list[tuple] = field(default_factory=list)  # of Epoch, as plain tuples
 
@@ -53,6 +56,10 @@ class Loop:
         self.encoding = fit_encoding(examples, recipe)
         self.network = Network(recipe, examples, self.encoding, job.parent)
         self.backbone_spec = self.network.backbone.describe(recipe.color_constancy)
+        if device.type == "cuda":
+            torch.backends.cudnn.benchmark = True
+            if self._workers > 1:  # or each would normalise over its own few images
+                convert_sync_batchnorm(self.network)
         self.network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         if device.type == "cpu":
             self.network.prefer_plain_attention()
@@ -70,8 +77,8 @@ class Loop:
         self._piece = max(4, pixels // recipe.image_size**2)
         self._state = _State()
         self._seconds_a_view = 1e3  # the fastest seen, as a busy moment must not cut the run short
-        self._budget = math.inf  # in seconds, from the first step
         self._best: dict[str, Any] = {}
+        self.kept_halfway = False
 
     @property
     def history(self) -> list[Epoch]:
@@ -79,11 +86,12 @@ class Loop:
 
     @property
     def finishing(self) -> Finishing:
-        affordable = _FINISHING_SHARE * self._budget / self._seconds_a_view
+        affordable = _FINISHING_SHARE * self._state.budget / self._seconds_a_view
         return plan_finishing(self.job.examples, affordable)
 
     def run(self) -> None:
         """Train to the end of the schedule, and leave the best epoch's weights in the network."""
+        inherited = self.network.weights() if self.job.parent else None
         self._resume()
         state, recipe = self._state, self.job.recipe
         model: torch.nn.Module = self.network
@@ -92,8 +100,8 @@ class Loop:
         torch.manual_seed(hash((recipe.seed, self.rank, state.step)))
         total_steps = recipe.epochs * self._epoch_steps
         if self.job.deadline:
-            self._logits(self.job.examples.rows("train")[: self._piece])  # to time a view
-            self._budget = self.job.deadline - time.time()
+            self.logits(self.job.examples.rows("train")[: self._piece])  # to time a view
+            state.budget = min(state.budget, state.seconds + self.job.deadline - time.time())
         started = time.monotonic() - state.seconds
         saved, losses = state.seconds, []
         batches = self.batches.augmented(self._draws(state.step, total_steps))
@@ -122,16 +130,19 @@ class Loop:
                 self._save()
                 saved = state.seconds
         self.network.load_state_dict(self._best)
+        if inherited:
+            self._try_halfway(inherited)
 
-    def _logits(self, rows: np.ndarray) -> np.ndarray:
+    def logits(self, rows: np.ndarray) -> np.ndarray:
         """Of each row's centre view, as (rows, 1, outputs). The workers share the work."""
         self.network.eval()
         outputs = []
         share = np.array_split(rows, self._workers)[self.rank]
-        for batch in self.batches.plain(share, [View()], self._piece // 4):
+        size = self._piece // 4 if self.device.type == "cpu" else self._piece  # to stay in cache
+        for batch in self.batches.plain(share, [View()], size):
             started = time.monotonic()
             with torch.no_grad(), arithmetic(self.device.type, self.precision):
-                logits = self.network(batch.views.to(self.device), batch.metadata.to(self.device))
+                logits = self.network(*self._inputs(batch))
             outputs.append(logits.cpu().numpy())
             seconds = (time.monotonic() - started) / len(logits)
             self._seconds_a_view = min(self._seconds_a_view, seconds)
@@ -157,8 +168,7 @@ class Loop:
         total = torch.zeros((), device=self.device)
         for rows, views, metadata in zip(
             np.array_split(batch.rows, pieces),
-            batch.views.to(self.device).tensor_split(pieces),
-            batch.metadata.to(self.device).tensor_split(pieces),
+            *(tensor.tensor_split(pieces) for tensor in self._inputs(batch)),
             strict=True,
         ):
             with arithmetic(self.device.type, self.precision):
@@ -175,6 +185,9 @@ class Loop:
         self._optimizer.zero_grad()
         return total.item()
 
+    def _inputs(self, batch: Batch) -> list[torch.Tensor]:
+        return [to_device(array, self.device.type) for array in (batch.views, batch.metadata)]
+
     def _mean_over_workers(self, *values: float) -> list[float]:
         """Workers must agree on the time too, or they would stop at different steps."""
         if self._workers == 1:
@@ -186,17 +199,33 @@ class Loop:
     def _seconds_allowed(self) -> float:
         """The time for the schedule: the budget, less what calibrating and testing will take."""
         finishing = self._seconds_a_view * self.finishing.views + _WRITING_SECONDS
-        return max(self._budget - finishing, _LEAST_TRAINING_SHARE * self._budget, 1e-3)
+        budget = self._state.budget
+        return max(budget - finishing, _LEAST_TRAINING_SHARE * budget, 1e-3)
 
-    def _end_epoch(self, training_loss: float) -> None:
-        state, rows = self._state, self.job.examples.rows("validation")
-        logits = self._logits(rows)
+    def _validate(self) -> tuple[float, dict[str, float]]:
+        rows = self.job.examples.rows("validation")
+        logits = self.logits(rows)
         if not np.isfinite(logits).all():
             raise UserError("The network's outputs became nan. Try a lower learning_rate.")
-        loss, figures = validate(logits, rows, self.job.examples, self.job.recipe)
+        return validate(logits, rows, self.job.examples, self.job.recipe)
+
+    def _try_halfway(self, inherited: dict[str, torch.Tensor]) -> None:
+        """The mean of a model and its parent often beats both, as their errors partly cancel."""
+        self.network.average_with(inherited)
+        loss, _ = self._validate()
+        self.kept_halfway = loss < self._state.best_loss
+        if self.kept_halfway:
+            self._report(
+                f"Keeping the mean of these weights and init's: validation loss {loss:.3f}"
+            )
+        else:
+            self.network.load_state_dict(self._best)
+
+    def _end_epoch(self, training_loss: float) -> None:
+        state, (loss, figures) = self._state, self._validate()
         if loss <= state.best_loss:
             state.best_loss = loss
-            self._best = {k: v.to("cpu", copy=True) for k, v in self.network.state_dict().items()}
+            self._best = self.network.weights()
         epoch = Epoch(len(state.history) + 1, state.seconds / 60, training_loss, loss, figures)
         state.history.append(tuple(epoch))
         self._report(epoch)

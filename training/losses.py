@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from dermray.model.runtimes.tensor_views import to_device
 from dermray.training.examples import UNLABELLED, Examples
 from dermray.training.recipe import Recipe
 
@@ -32,13 +33,16 @@ def tag_loss(logits: Tensor, truth: Tensor) -> Tensor:
 def total_loss(
     logits: Tensor, rows: np.ndarray, examples: Examples, shares: Tensor, recipe: Recipe
 ) -> Tensor:
-    """The sum over a batch."""
-    labels, truth, tagged = (
-        torch.from_numpy(array[rows]).to(logits.device)
-        for array in (examples.labels, examples.tag_truth, examples.tagged)
-    )
-    classes, labelled = len(examples.classes), labels != UNLABELLED
-    total = tag_loss(logits[tagged, classes:], truth[tagged]).sum()
+    """The sum over a batch. Its rows are picked on the host, or a GPU would have to wait."""
+
+    def placed(array: np.ndarray) -> Tensor:
+        return to_device(array, logits.device.type)
+
+    classes, labels = len(examples.classes), examples.labels[rows]
+    tagged, labelled = np.flatnonzero(examples.tagged[rows]), np.flatnonzero(labels != UNLABELLED)
+    truth = placed(examples.tag_truth[rows[tagged]])
+    total = tag_loss(logits[placed(tagged), classes:], truth).sum()
     if classes:
-        total += diagnosis_loss(logits[labelled, :classes], labels[labelled], shares, recipe).sum()
+        chosen = logits[placed(labelled), :classes]
+        total += diagnosis_loss(chosen, placed(labels[labelled]), shares, recipe).sum()
     return total

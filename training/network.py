@@ -68,6 +68,18 @@ class Network(nn.Module):
             if hasattr(module, "fused_attn"):
                 module.fused_attn = False  # type: ignore[assignment]
 
+    def weights(self) -> dict[str, Tensor]:
+        return {name: value.to("cpu", copy=True) for name, value in self.state_dict().items()}
+
+    def average_with(self, weights: dict[str, Tensor]) -> None:
+        """Move halfway to `weights` in what a parent hands down: its backbone and classes."""
+        for name, own in self.state_dict().items():
+            if name.startswith("backbone.") and own.is_floating_point():
+                own.lerp_(weights[name].to(own), 0.5)
+            elif name == "output.weight":
+                inherited = weights[name][:, :-_HIDDEN].to(own)
+                own[:, :-_HIDDEN].lerp_(inherited, 0.5 * inherited.any(dim=1, keepdim=True))
+
     def head(self) -> Head:
         def array(tensor: Tensor) -> np.ndarray:
             return tensor.detach().cpu().numpy()

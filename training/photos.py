@@ -4,7 +4,7 @@ import os
 import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from threading import get_ident
 from typing import NamedTuple
@@ -20,6 +20,7 @@ from dermray.errors import ImageError
 from dermray.model.color_constancy import NO_GAINS, Gains, shades_of_gray
 from dermray.model.folder import sha256
 from dermray.model.runtimes import usable_cores
+from dermray.model.spec import fingerprint
 from dermray.model.views import decoding_side
 from dermray.storage import cache_folder, disk_faults
 
@@ -40,7 +41,7 @@ class PhotoCache:
 
     @property
     def folder(self) -> Path:
-        return cache_folder().path / "photos" / self.run
+        return cache_folder().path / "photos" / fingerprint(*astuple(self))
 
     def survey(self, files: list[ImageFile]) -> list[PhotoFacts | ImageError]:
         """Add every file, and return its facts or why it cannot be used."""

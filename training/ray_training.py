@@ -2,23 +2,27 @@
 
 import logging
 import os
+import signal
 import tempfile
 import time
-from concurrent.futures import Future, InvalidStateError
-from contextlib import ExitStack, suppress
-from queue import Empty
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from threading import Thread
 from typing import Any
 
 import ray
 import ray.train
+import torch
 from ray.train.v2.api.config import FailureConfig, RunConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.queue import Queue
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from dermray.cluster import Resources, has_cluster, require_visible, resources
 from dermray.console import counted
-from dermray.errors import UserError
+from dermray.errors import OutageError, UserError
+from dermray.training.fit import Outcome, fit
 from dermray.training.job import Epoch, Event, Job, Progress, Report
 
 _RESTARTS = 3  # after a lost worker or node, from the last checkpoint
@@ -47,32 +51,32 @@ def plan_workers(cluster: Resources, workers: int | None) -> ray.train.ScalingCo
     )
 
 
-def fit_on_ray(job: Job, workers: int | None, report: Report) -> Any:
-    """The first worker's `Outcome`."""
-    require_visible(job.examples.files[0].location)
-    require_visible(job.out)
+def fit_on_ray(job: Job, workers: int | None, report: Report) -> Outcome:
     scaling = plan_workers(resources(), workers)
+    require_visible([job.out, *(file.location for file in job.examples.files)])
     share: Any = scaling.resources_per_worker
     threads = max(1, share["CPU"])
     variables = _KEEP_FREED_MEMORY | {"OMP_NUM_THREADS": str(threads)}
     if not has_cluster() and os.uname().sysname == "Linux":
-        variables["GLOO_SOCKET_IFNAME"] = "lo"
+        variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     # A lone worker needs no process group, nor the port that one would open.
     trainer: Any = DataParallelTrainer
     if scaling.num_workers != 1:
         from ray.train.torch import TorchTrainer as trainer  # noqa: N813
 
     logging.getLogger("ray.train").setLevel(logging.ERROR)
-    events = Queue(actor_options={"num_cpus": 0})
+    home = ray.get_runtime_context().get_node_id()
+    at_home = {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(home, False)}
+    events, endings = Queue(actor_options=at_home), Queue(actor_options=at_home)
     with ExitStack() as stack:
         stack.callback(events.shutdown, force=True)
+        stack.callback(endings.shutdown, force=True)
         # The loop keeps its own checkpoint. Ray only needs a folder that every node can see.
         filesystem, storage = job.checkpoint.parent.arrow()
         if not has_cluster():
             filesystem, storage = None, stack.enter_context(tempfile.TemporaryDirectory())
         run = trainer(
-            _worker,
-            train_loop_config={"job": ray.put(job), "events": events, "gpu": scaling.use_gpu},
+            partial(_work, ray.put(job), home, events, endings),
             scaling_config=scaling,
             run_config=RunConfig(
                 name=f"ray-{time.time_ns()}",
@@ -82,48 +86,52 @@ def fit_on_ray(job: Job, workers: int | None, report: Report) -> Any:
                 worker_runtime_env={"env_vars": variables},
             ),
         )
-        return _relay(run, events, report)
-
-
-def _relay(run: Any, events: Queue, report: Report) -> Any:
-    """Pass events on while `run.fit` blocks this thread, which Ray needs for handling Ctrl-C."""
-    from dermray.training.fit import Outcome
-
-    outcome: Future[Outcome] = Future()
-
-    def listen() -> None:
         try:
-            while not outcome.done():
-                with suppress(Empty):
-                    event = events.get(timeout=1)
-                    if isinstance(event, UserError):
-                        raise event
-                    if isinstance(event, Outcome):
-                        outcome.set_result(event)
-                    else:
-                        report(event)
-        except Exception as error:
-            with suppress(InvalidStateError):  # the run was given up first
-                outcome.set_exception(error)
+            with _relayed(events, report), _interruptible():
+                run.fit()
+        except ray.train.WorkerGroupError as error:
+            if endings.empty():
+                cause = str(next(iter(error.worker_failures.values()))).strip().splitlines()[-1]
+                raise UserError(f"A training worker kept failing: {cause}") from error
+        if isinstance(ending := endings.get_nowait(), UserError):
+            raise ending
+        return ending
 
-    Thread(target=listen, daemon=True).start()
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """Ray Train takes Ctrl-C over for good, and answers it by exiting as if all had gone well."""
+    handler = signal.getsignal(signal.SIGINT)
     try:
-        run.fit()
-        return outcome.result()
-    except ray.train.WorkerGroupError as error:
-        cause = str(next(iter(error.worker_failures.values()))).strip().splitlines()[-1]
-        raise UserError(f"A training worker kept failing: {cause}") from error
+        yield
+    except SystemExit:
+        raise KeyboardInterrupt from None
     finally:
-        outcome.cancel()
+        if signal.getsignal(signal.SIGINT) is not handler:
+            signal.signal(signal.SIGINT, handler)
 
 
-def _worker(config: dict[str, Any]) -> None:
-    import torch
+@contextmanager
+def _relayed(events: Queue, report: Report) -> Iterator[None]:
+    """Pass events on from a thread, as Ray needs the main one for handling Ctrl-C."""
 
-    from dermray.training.fit import fit
+    def relay() -> None:
+        with suppress(ray.exceptions.RayError):  # the run's own end tells of a lost cluster
+            for event in iter(events.get, None):
+                report(event)
 
-    job: Job = ray.get(config["job"])
-    context, events = ray.train.get_context(), config["events"]
+    (listener := Thread(target=relay, daemon=True)).start()
+    yield
+    events.put(None)
+    listener.join()
+
+
+def _work(job_ref: ray.ObjectRef, home: str, events: Queue, endings: Queue) -> None:
+    """One worker's task. It ends by putting the outcome, or the user's mistake, in `endings`."""
+    if not endings.empty():  # restarted after a mistake, which would only be made again
+        return
+    job: Job = ray.get(job_ref)
+    context = ray.train.get_context()
     is_first = context.get_world_rank() == 0
     last_progress = 0.0
 
@@ -140,16 +148,17 @@ def _worker(config: dict[str, Any]) -> None:
         if is_first:
             events.put(event)
 
-    device = (
-        torch.device("cuda", torch.cuda.current_device()) if config["gpu"] else torch.device("cpu")
-    )
-    fills_own_cache = context.get_local_rank() == 0 and not job.cache.folder.exists()
+    runtime = ray.get_runtime_context()
+    device = torch.device("cuda" if runtime.get_accelerator_ids()["GPU"] else "cpu")
     try:
-        outcome: Any = fit(job, device, report)
-    except UserError as error:  # trying again would not help, so Ray is not told
-        outcome = error
+        if outcome := fit(job, device, report):
+            endings.put(outcome)
+    except OutageError:  # it may pass, so Ray should try again
+        raise
+    except UserError as error:
+        endings.put(error)
+        if context.get_world_size() > 1:
+            raise  # for Ray to stop the others, which may be waiting for this one
     finally:
-        if fills_own_cache:
+        if context.get_local_rank() == 0 and runtime.get_node_id() != home:
             job.cache.clear()
-    if outcome is not None:
-        events.put(outcome)

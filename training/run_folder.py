@@ -1,11 +1,13 @@
 """The folder that a run writes to: whose it is, and whether the run may resume there."""
 
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from dermray.errors import UserError
+from dermray.errors import StorageError, UserError
 from dermray.model.folder import SPEC_FILE
 from dermray.storage import Location
+from dermray.storage_lease import LOCK, DiskLease, LeaseLostError, S3Lease
 from dermray.training.recipe import Recipe
 
 RECIPE_FILE = "recipe.json"
@@ -31,7 +33,7 @@ class RunFolder:
     def check_settings(self, recipe: Recipe) -> None:
         """Refuse a folder that holds anything but a run with these settings."""
         if not (self.location / _DATA_FILE).exists():
-            require_empty(self.location)
+            require_empty(self.location, but=f"{_WORK}/{LOCK}")
             if recipe.folds:
                 require_empty(self.out_of_fold)
         elif self._holds_work():
@@ -39,14 +41,32 @@ class RunFolder:
             if changed := [f"{key}={was}" for key, was in stored if was != getattr(recipe, key)]:
                 raise self._refusal(f"other settings ({', '.join(changed)})")
 
+    @contextmanager
+    def locked(self) -> Iterator[Callable[[], None]]:
+        """Keep other runs out, and yield a check that none has taken over since.
+
+        Afterwards, only checkpoints that can be resumed from remain.
+        """
+        work = self.location / _WORK
+        lease = DiskLease(work) if work.is_local else S3Lease(work)
+        lease.acquire()
+        try:
+            yield lease.confirm
+        finally:
+            with suppress(LeaseLostError, StorageError):  # tidying must not hide how the run ended
+                if self.is_finished or not self._holds_work():
+                    lease.confirm()
+                    self._discard_work()
+            lease.release()
+
     def claim(self, recipe: Recipe, data_fingerprint: str) -> None:
         mark = self.location / _DATA_FILE
         if mark.exists() and self._holds_work() and mark.read_bytes().decode() != data_fingerprint:
-            raise self._refusal("other images, labels or metadata")
+            raise self._refusal("other images, labels, metadata or init")
         mark.write_bytes(data_fingerprint.encode())
         (self.location / RECIPE_FILE).write_bytes(recipe.model_dump_json(indent=1).encode())
 
-    def discard_checkpoints(self) -> None:
+    def _discard_work(self) -> None:
         work = self.location / _WORK
         for entry in list(work.walk()):
             (work / entry.path).delete()
@@ -65,6 +85,7 @@ class RunFolder:
         return UserError(f"{self.location} holds {state} with {difference}. Choose a new --out.")
 
 
-def require_empty(folder: Location) -> None:
-    if folder.entry() or any(not entry.path.startswith(".") for entry in folder.walk()):
+def require_empty(folder: Location, but: str = ".") -> None:
+    """Hidden files do not count, nor do paths that start with `but`."""
+    if folder.entry() or any(not entry.path.startswith((".", but)) for entry in folder.walk()):
         raise UserError(f"{folder} is not empty. Name a new or empty folder to write to.")

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import torch
 
@@ -16,9 +15,8 @@ from dermray.cluster import has_cluster, ray_session, resources
 from dermray.console import counted, duration, say
 from dermray.data.cases import Tables
 from dermray.data.sources import open_sources
-from dermray.data.splits import fold_splits, split_cases
 from dermray.errors import UserError, suggestion
-from dermray.model.backbone import ALEXNET, hub_weights, pretrained_config
+from dermray.model.backbone import ALEXNET, fetch_weights, pretrained_config
 from dermray.model.folder import CARD_FILE, Model, open_model
 from dermray.model.membership import SPLITS
 from dermray.model.runtimes import local_device
@@ -35,6 +33,7 @@ from dermray.training.metadata import fit_encoding, telling_blanks
 from dermray.training.photos import PhotoCache
 from dermray.training.recipe import Recipe, resolve_recipe
 from dermray.training.run_folder import RunFolder
+from dermray.training.splitting import choose_splits
 
 Pathlike = str | os.PathLike[str]
 Engine = Literal["ray", "local"]
@@ -73,24 +72,27 @@ def train(
         if not len(images):
             raise UserError(f"There are no images in {', '.join(map(str, sources))}.")
         if chosen.pretrained and not chosen.init:
-            hub_weights(chosen.backbone)  # so that a failed download is told before the long part
+            fetch_weights(chosen.backbone)  # so that a failed download is told before the long part
+        parent = _in_memory(open_model(chosen.init)) if chosen.init else None
 
-        cache = PhotoCache(
-            fingerprint(str(folder.location)), chosen.image_size, chosen.color_constancy
-        )
+        confirm_lock = stack.enter_context(folder.locked())
+        folder.check_settings(chosen)  # again, as another run may have ended meanwhile
+        cache = PhotoCache(str(folder.location), chosen.image_size, chosen.color_constancy)
         stack.callback(cache.clear)
         cases = usable_cases(images, tables, chosen, cache)
-        folds = [Examples.of(images, cases, split) for split in _splits(cases, chosen)]
-        folder.claim(chosen, fingerprint([fold.fingerprint() for fold in folds]))
+        splits = choose_splits(cases, chosen, parent)
+        folds = [Examples.of(images, cases, split) for split in splits]
+        data = fingerprint([fold.fingerprint() for fold in folds])
+        folder.claim(chosen, fingerprint(data, parent.spec.fingerprint) if parent else data)
         if folder.is_finished:
             say(f"{out} holds this model already.")
             return open_model(folder.location)
         if engine == "ray":
             stack.enter_context(ray_session())
-        run = _Run(chosen, folder, cache, engine, workers, started)
+        run = _Run(chosen, parent, folder, cache, engine, workers, started)
         model = run.cross_validate(folds) if chosen.folds else run.fit(folds[0])[0]
+        confirm_lock()
         model.save(folder.location)
-        folder.discard_checkpoints()
     say(f"Trained in {duration(time.time() - started)}: {out}")
     return open_model(folder.location)
 
@@ -105,20 +107,8 @@ def _check_backbone(recipe: Recipe) -> None:
         raise UserError(f"timm has no published weights for {name}, so set pretrained=false.")
 
 
-def _splits(cases: pd.DataFrame, recipe: Recipe) -> list[pd.Series]:
-    shared: dict[str, Any] = {"validation": recipe.validation, "seed": recipe.seed}
-    if recipe.folds:
-        splits = fold_splits(cases, recipe.folds, **shared)
-    else:
-        column, _, value = (recipe.hold_out or "").partition("=")
-        hold_out = (column.strip(), value) if column else None
-        splits = [split_cases(cases, test=recipe.test, hold_out=hold_out, **shared)]
-    for needed in ("train", "validation"):
-        if not all((split == needed).any() for split in splits):
-            raise UserError(
-                f"No image is left for the {needed} split. Add more lesions or patients."
-            )
-    return splits
+def _in_memory(model: Model) -> Model:
+    return Model(model.spec, held={name: model.read(name) for name in model.spec.files()})
 
 
 def _with_unique_paths(scored: pa.Table, sources: Sequence[str]) -> pa.Table:
@@ -133,6 +123,7 @@ def _with_unique_paths(scored: pa.Table, sources: Sequence[str]) -> pa.Table:
 @dataclass(frozen=True)
 class _Run:
     recipe: Recipe
+    parent: Model | None
     folder: RunFolder
     cache: PhotoCache
     engine: Engine
@@ -145,16 +136,9 @@ class _Run:
         say("Split: " + ", ".join(f"{len(examples.rows(name)):,} {name}" for name in SPLITS) + ".")
         for field in telling_blanks(examples, fit_encoding(examples, recipe)):
             say(f"A blank {field} predicts the label in this data. The model will not learn that.")
-        parent = open_model(recipe.init) if recipe.init else None
-        if parent:
-            parent = Model(
-                parent.spec, held={name: parent.read(name) for name in parent.spec.files()}
-            )
-        share = fold / (recipe.folds or 1)
-        deadline = self.started + 60 * recipe.minutes * share if recipe.minutes else None
         out, checkpoint = self.folder.location, self.folder.checkpoint(fold)
         outcome = self._execute(
-            Job(recipe, examples, self.cache, parent, out, checkpoint, deadline)
+            Job(recipe, examples, self.cache, self.parent, out, checkpoint, self._deadline(fold))
         )
 
         figures = held_out_figures(outcome.test_rows, examples.rows("test"), examples)
@@ -192,6 +176,13 @@ class _Run:
             writer.add(scored)
         say(f"{line}. Their predictions are in {results}")
         return model
+
+    def _deadline(self, fold: int) -> float | None:
+        """Each fold keeps half of its time, however long reading a large archive has taken."""
+        if not self.recipe.minutes:
+            return None
+        seconds = 60 * self.recipe.minutes / (self.recipe.folds or 1)
+        return max(self.started + fold * seconds, time.time() + seconds / 2)
 
     def _execute(self, job: Job) -> Outcome:
         with shown_events() as report:

@@ -7,8 +7,8 @@ from dermray.console import counted, say
 from dermray.data.diagnoses import narrower_label
 from dermray.data.groups import group_ids, photo_ids
 from dermray.errors import UserError, suggestion
+from dermray.model.membership import SPLITS
 
-SPLITS = ("train", "validation", "test")
 _FREE, _TRAIN, _VALIDATION, _TEST = -1, 0, 1, 2
 
 
@@ -97,7 +97,8 @@ def split_cases(
 
     The rows of `hold_out` (column, value), or else the user's own `split` column, are taken as
     given, and only the parts that they lack are drawn. A group that they would part goes whole
-    to the later of its parts, so that nothing held out is trained on.
+    to the later of its parts, so that nothing held out is trained on. A `parent_split` column says
+    how an earlier model saw each image, and no group is drawn for a later part than that.
     """
     if min(validation, test) < 0 or validation + test >= 1:
         raise UserError(
@@ -169,6 +170,10 @@ class _Groups:
         self.index = cases.index
         self.of_image = group_ids(cases)
         self.sizes = np.bincount(self.of_image)
+        self.latest = np.full(len(self.sizes), _TEST)  # the last part that each may be drawn for
+        if "parent_split" in cases:
+            ranks = _ranks(cases["parent_split"]).replace(_FREE, _TEST)
+            np.minimum.at(self.latest, self.of_image, ranks.to_numpy())
         self.luck = np.random.default_rng(seed).permutation(len(self.sizes))
         labelled = cases.reindex(columns=["label", "tags"]).set_axis(self.of_image)
         self.labels = labelled["label"].dropna()
@@ -184,16 +189,16 @@ class _Groups:
         parts = given.copy()
         if _TEST not in given:
             # A class too small for all three parts needs validation more than test.
-            parts[self._take(parts == _FREE, test, spare=2 if validation else 1)] = _TEST
+            parts[self._take(_TEST, parts == _FREE, test, spare=2 if validation else 1)] = _TEST
             validation /= 1 - (test if _TEST in parts else 0)
         if _VALIDATION not in given:
             pool = parts <= _TRAIN
-            parts[self._take(pool, validation, spare=1)] = _VALIDATION
+            parts[self._take(_VALIDATION, pool, validation, spare=1)] = _VALIDATION
         parts[parts == _FREE] = _TRAIN
         self._keep_classes_in_train(parts, movable=given <= _TRAIN)
         return pd.Series(SPLITS, name="split").take(parts[self.of_image]).set_axis(self.index)
 
-    def _take(self, pool: np.ndarray, share: float, spare: int) -> np.ndarray:
+    def _take(self, part: int, pool: np.ndarray, share: float, spare: int) -> np.ndarray:
         """Groups with `share` of each stratum's images: at least one, but leaving `spare`."""
         if not share:
             return np.empty(0, int)
@@ -201,10 +206,12 @@ class _Groups:
         wanted = share * groups.groupby("stratum")["size"].transform("sum")
         # A patient with more photos than the whole part wants is the last resort.
         groups["excess"] = groups["size"].where(groups["size"] > np.maximum(2 * wanted, 3), 0)
-        groups = groups.assign(wanted=wanted).sort_values(["excess", "luck"])
+        groups["left"] = groups.groupby("stratum")["size"].transform("size")
+        groups = groups.assign(wanted=wanted)[self.latest[pool] >= part]
+        groups = groups.sort_values(["excess", "luck"])
         strata = groups.groupby("stratum")["size"]
         fits = strata.cumsum() - groups["size"] / 2 <= groups["wanted"]
-        taken = (fits | (strata.cumcount() == 0)) & (strata.cumcount(ascending=False) >= spare)
+        taken = (fits | (strata.cumcount() == 0)) & (groups["left"] - strata.cumcount() > spare)
         return groups.index[taken].to_numpy()
 
     def _keep_classes_in_train(self, parts: np.ndarray, movable: np.ndarray) -> None:

@@ -107,6 +107,20 @@ def hub_weights(name: str) -> str | None:
         raise UserError(f"Could not download {repository} from the model hub: {reason}") from None
 
 
+def fetch_weights(name: str) -> None:
+    """Download a backbone's published weights, unless they are here."""
+    if name != ALEXNET:
+        hub_weights(name)
+        return
+    try:
+        _AlexNet(pretrained=True)
+    except OSError as error:
+        raise UserError(
+            f"Could not download AlexNet's weights from PyTorch: {error}. Set pretrained=false, "
+            "or another backbone."
+        ) from None
+
+
 def _create(name: str, image_size: int | None, pretrained: bool, options: dict[str, Any]) -> Any:
     if name == ALEXNET:
         return _AlexNet(pretrained)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 UNFAMILIAR = 1.0  # distances are scaled so that this is the limit
-_FAMILIAR_SHARE = 0.98  # of validation images, which are then under the limit
+_FAMILIAR_SHARE = 0.96  # of validation images, which are then under the limit
 _MAX_AXES = 256
 
 

@@ -1,6 +1,5 @@
-import queue
 import shutil
-from contextlib import nullcontext
+import time
 from itertools import product
 from types import SimpleNamespace
 
@@ -8,7 +7,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import safetensors.numpy
-import torch
 
 import dermray
 from dermray.cluster import Resources
@@ -16,7 +14,6 @@ from dermray.data.synthetic import KINDS, draw_lesion
 from dermray.model.folder import open_model
 from dermray.training import loop
 from dermray.training.finishing import plan_finishing
-from dermray.training.fit import fit
 from tests.conftest import TINY
 
 pytestmark = pytest.mark.slow
@@ -110,7 +107,7 @@ def test_other_data_and_foreign_folders_are_refused(lesions, train, tmp_path):
     fewer = shutil.copytree(lesions / "images", tmp_path / "fewer")
     (fewer / "drawn_0000_0.jpg").unlink()
     tables = dermray.Tables(labels=lesions / "labels.csv")
-    with pytest.raises(dermray.UserError, match="other images, labels or metadata"):
+    with pytest.raises(dermray.UserError, match="other images, labels, metadata or init"):
         dermray.train(fewer, tmp_path / "model", tables, settings=SHORT, engine="local")
     with pytest.raises(dermray.UserError, match="not empty"):
         train("fewer")
@@ -141,27 +138,56 @@ def test_finishing_is_cut_to_the_budget_but_still_fits_the_stopping_rule(afforda
     assert plan_finishing(examples, affordable) == expected
 
 
-def test_the_relay_from_rays_workers_brings_the_model_of_a_timed_run(train, monkeypatch):
+def test_a_restarted_worker_keeps_the_time_that_is_left(train, monkeypatch):
+    clock, budgets, run = SimpleNamespace(now=time.time()), [], loop.Loop.run
+    monkeypatch.setattr(
+        loop, "time", SimpleNamespace(time=lambda: clock.now, monotonic=time.monotonic)
+    )
+
+    def run_twice(self):
+        run(self)
+        self._state.seconds, clock.now = 1800, clock.now + 1800
+        self._save()
+        run(restarted := loop.Loop(self.job, self.device, print))
+        budgets.append(restarted._state.budget)
+
+    monkeypatch.setattr(loop.Loop, "run", run_twice)
+    train(minutes=60, epochs=1)
+    assert budgets == [pytest.approx(3600, rel=0.1)]
+
+
+def test_a_second_run_into_the_same_folder_is_refused_and_harms_nothing(train, monkeypatch):
+    run = loop.Loop.run
+
+    def run_with_a_rival(self):
+        with pytest.raises(dermray.UserError, match="Another run is writing"):
+            train()
+        assert any(self.job.cache.folder.iterdir())
+        run(self)
+
+    monkeypatch.setattr(loop.Loop, "run", run_with_a_rival)
+    assert train().spec.classes == tuple(sorted(KINDS))
+
+
+@pytest.mark.ray
+def test_a_mistake_that_only_one_worker_meets_ends_the_run(train, monkeypatch):
     from dermray.training import ray_training
 
-    def without_a_cluster(job, workers, report):
-        events = queue.Queue()
-        run = SimpleNamespace(fit=lambda: events.put(fit(job, torch.device("cpu"), events.put)))
-        return ray_training._relay(run, events, report)
+    work = ray_training._work
 
-    monkeypatch.setattr(ray_training, "fit_on_ray", without_a_cluster)
-    monkeypatch.setattr("dermray.training.train.ray_session", nullcontext)
-    assert "Epoch 1 of 1 was kept" in train(engine="ray", epochs=100_000, minutes=1e-6).card()
+    def work_with_a_full_disk(job, home, events, endings):
+        from dermray.training.loop import Loop
 
+        def resume(self):
+            if self.rank == 1:
+                raise dermray.UserError("The disk is full.")
 
-def test_a_broken_relay_ends_the_run_rather_than_hanging_it():
-    from dermray.training.ray_training import _relay
+        Loop._resume = resume
+        work(job, home, events, endings)
 
-    def get(timeout):
-        raise ConnectionError("the queue is gone")
-
-    with pytest.raises(ConnectionError):
-        _relay(SimpleNamespace(fit=lambda: None), SimpleNamespace(get=get), print)
+    monkeypatch.setattr(ray_training, "_work", work_with_a_full_disk)
+    with pytest.raises(dermray.UserError, match=r"^The disk is full"):
+        train(engine="ray", workers=2)
 
 
 @pytest.mark.parametrize(
@@ -211,7 +237,27 @@ def test_init_carries_over_what_the_parent_knew_and_saw(train, tiny_model, lesio
     predictions = dermray.load(model, runtime="torch").predict([draw_lesion(k, 999) for k in KINDS])
     assert [prediction.label for prediction in predictions] == list(KINDS)
     dermray.score(lesions / "images", model, tmp_path / "out", runtime="torch", views=1)
-    assert (pd.read_parquet(tmp_path / "out")["split"] == "train").sum() > 84
+    # Another seed would draw another split, but what the parent trained on may judge nothing.
+    card = model.card()
+    splits = pd.read_parquet(tmp_path / "out")["split"].value_counts()
+    assert f"| all images | {splits['train']} | {splits['validation']} | {splits['test']} |" in card
+
+
+@pytest.mark.parametrize(("halfway_loss", "share"), [(0.4, 0.5), (0.6, 1)])
+def test_init_keeps_the_mean_with_its_parent_only_if_that_validates_better(
+    train, tiny_model, monkeypatch, halfway_loss, share
+):
+    losses, trained = [0.5, halfway_loss], []
+
+    def validate(self):
+        trained.append(self.network.head().image_weight.copy())
+        return losses.pop(0), {"BMCA": 1.0}
+
+    monkeypatch.setattr(loop.Loop, "_validate", validate)
+    model = train(init=tiny_model, epochs=1)
+    parent = head_weights(open_model(tiny_model))[: len(KINDS)]
+    assert head_weights(model) == pytest.approx(parent + share * (trained[0] - parent), abs=1e-6)
+    assert ("averaged with the model" in model.card()) == (share < 1)
 
 
 def test_an_ensemble_averages_answers_and_joins_embeddings(train, tiny_model, tmp_path):
