@@ -11,12 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dermray.console import counted, progress
+from dermray.data import SPLITS
 from dermray.data.diagnoses import display_name, narrower_label
 from dermray.data.folder_labels import read_folders
 from dermray.data.groups import lesion_codes
 from dermray.data.table_options import Tables
 from dermray.errors import UserError
-from dermray.model.membership import SPLITS, UNSEEN
+from dermray.model.membership import UNSEEN
 from dermray.model.novelty import unit_length
 from dermray.pipelines import audit_copies as copies
 from dermray.pipelines.audit_findings import Audit, Audited, Doubt, Link, Pair

@@ -10,8 +10,8 @@ from matplotlib.ticker import MaxNLocator
 
 import dermray
 from dermray import metrics
+from dermray.data import SPLITS
 from dermray.data.diagnoses import display_name
-from dermray.model.membership import SPLITS
 from dermray.training.examples import UNLABELLED, Examples
 from dermray.training.fit import Outcome
 from dermray.training.job import Epoch

@@ -13,12 +13,12 @@ import torch
 
 from dermray.cluster import has_cluster, ray_session, resources
 from dermray.console import counted, duration, say
+from dermray.data import SPLITS
 from dermray.data.cases import Tables
 from dermray.data.sources import open_sources
 from dermray.errors import UserError, suggestion
 from dermray.model.backbone import ALEXNET, fetch_weights, pretrained_config
 from dermray.model.folder import CARD_FILE, Model, open_model
-from dermray.model.membership import SPLITS
 from dermray.model.runtimes import local_device
 from dermray.model.spec import fingerprint
 from dermray.results import ResultsManifest, write_results

@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 
 from dermray.console import counted, say
+from dermray.data import SPLITS
 from dermray.data.diagnoses import narrower_label
 from dermray.data.groups import group_ids, photo_ids
 from dermray.errors import UserError, suggestion
-from dermray.model.membership import SPLITS
 
 _FREE, _TRAIN, _VALIDATION, _TEST = -1, 0, 1, 2
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import safetensors.numpy
 
+from dermray.data import SPLITS
 from dermray.data.isic_ids import isic_id
 
-SPLITS = ("train", "validation", "test")  # from the most seen to the least
 UNSEEN = "unseen"
 
 
