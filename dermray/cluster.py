@@ -57,6 +57,23 @@ def ray_session() -> Iterator[None]:
         yield
 
 
+def confine_replica() -> None:
+    """In a replica's constructor: on a Ray that is bound to loopback, listen only there too.
+
+    Once the constructor returns, Serve opens a gRPC port on all interfaces, and no option stops it.
+    """
+    import ray
+    from ray._common import network_utils, tls_utils
+    from ray._private import ray_constants
+    from ray.serve._private import replica
+
+    if not ray_constants.ENABLE_RAY_CLUSTER:
+        own = network_utils.build_address(ray.util.get_node_ip_address(), 0)
+        replica.add_port_to_grpc_server = lambda server, address: tls_utils.add_port_to_grpc_server(
+            server, own
+        )
+
+
 def resources() -> Resources:
     """A cluster with no CPUs is waited for: only its first worker tells whether it has GPUs."""
     if not _has_cpus():

@@ -11,6 +11,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
+from dermray.cluster import confine_replica
 from dermray.errors import UserError
 from dermray.model.folder import Model, open_model
 from dermray.model.predictor import Predictor
@@ -39,6 +40,7 @@ class ModelReplica:
     """Takes as many threads as it was given CPUs, and a GPU if it was given a share of one."""
 
     def __init__(self, source: "str | ray.ObjectRef[Model]", how: Backend | Settings) -> None:
+        confine_replica()
         model = open_model(source) if isinstance(source, str) else ray.get(source)
         given = ray.get_runtime_context().get_assigned_resources()
         if isinstance(how, Settings):

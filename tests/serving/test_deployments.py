@@ -7,6 +7,7 @@ import pytest
 from ray.exceptions import ActorDiedError, OutOfMemoryError, RayTaskError
 from starlette.exceptions import HTTPException
 
+from dermray.cluster import confine_replica
 from dermray.serving.deployments import RayReplicas
 
 
@@ -46,3 +47,15 @@ def test_a_request_that_times_out_is_taken_from_the_replica():
     with pytest.raises(TimeoutError):
         asyncio.run(asyncio.wait_for(asked, 0.01))
     assert cancelled == [True]
+
+
+@pytest.mark.parametrize(("clustered", "address"), [(False, "127.0.0.1:0"), (True, "[::]:0")])
+def test_a_private_rays_replica_opens_its_port_on_loopback(monkeypatch, clustered, address):
+    from ray.serve._private import replica
+
+    monkeypatch.setattr(replica, "add_port_to_grpc_server", replica.add_port_to_grpc_server)
+    monkeypatch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", clustered)
+    monkeypatch.setattr("ray.util.get_node_ip_address", lambda: "127.0.0.1")
+    confine_replica()
+    server = SimpleNamespace(add_insecure_port=lambda asked: asked)
+    assert replica.add_port_to_grpc_server(server, "[::]:0") == address

@@ -20,6 +20,7 @@ from dermray.model.folder import Model
 from dermray.model.runtimes import Backend
 from dermray.serving import deployments
 from tests.serving.conftest import BLUE, Client, wait_until
+from tests.test_cluster import is_loopback
 
 pytestmark = [pytest.mark.ray, pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")]
 
@@ -55,6 +56,15 @@ class TestCommand:
             assert reply["probabilities"] == pytest.approx(scored, abs=1e-5)
             assert reply["embedding"] == pytest.approx(row["embedding"], abs=1e-4)
             assert (reply["tags"], reply["model"]) == (list(row["tags"]), row["model"])
+
+    def test_no_process_listens_beyond_loopback(self, command):
+        process, _, _ = command
+        family = {process.pid, *(child.pid for child in process.children(recursive=True))}
+        listening = [
+            one for one in psutil.net_connections() if one.status == "LISTEN" and one.pid in family
+        ]
+        assert {replica.pid for replica in replicas_of(process)} & {one.pid for one in listening}
+        assert [one for one in listening if not is_loopback(one.laddr.ip)] == []
 
     def test_in_a_crowd_broken_uploads_fail_alone(self, command):
         process, client, _ = command
