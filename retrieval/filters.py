@@ -159,7 +159,10 @@ def _age_matches(ages: np.ndarray, values: list[str]) -> np.ndarray:
         elif found := re.fullmatch(rf"{_NUMBER}\+", value):
             ranges.append(ages >= float(found[1]))
         elif (found := _RANGE.fullmatch(value)) and float(found[1]) <= float(found[2] or "inf"):
-            ranges.append((ages >= float(found[1])) & (ages <= float(found[2] or found[1])))
+            low, high = float(found[1]), float(found[2] or found[1])
+            # Someone of 29.5 is still 29, so 0-29 and 30-49 leave no gap.
+            reached = np.floor(ages) if high.is_integer() else ages
+            ranges.append((ages >= low) & (reached <= high))
         else:
             raise UserError(f"{value!r} is not an age or a range. Give 45, 40-60 or 60+.")
     return np.all([*bounds, np.any(ranges, axis=0)] if ranges else bounds, axis=0)

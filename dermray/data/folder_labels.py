@@ -50,10 +50,15 @@ def _class_level(paths: pd.Series) -> int:
     names = {level: {path[level] for path in paths if len(path) > level} for level in depths}
     differing = [level for level in depths if len(names[level]) > 1]
     known = {level: sum(map(is_standard, names[level])) for level in differing}
-    if differing and known[differing[0]]:
-        return differing[0]
-    diagnoses = (level for level in differing if 2 * known[level] > len(names[level]))
-    return next(diagnoses, min(differing, default=-1))
+    first = min(differing, default=-1)
+    if first < 0 or known[first]:
+        return first
+    for level in differing[1:]:
+        # A folder that ends sooner is a class, as `healthy` is beside `lesion/mel`.
+        all_reach = {path[first] for path in paths if len(path) > level} == names[first]
+        if all_reach and 2 * known[level] > len(names[level]):
+            return level
+    return first
 
 
 def _class_at(path: list[str], level: int) -> str | None:

@@ -32,7 +32,7 @@ def _hashes(**ids: str | None) -> list[int]:
 
 
 def _spellings(id_: str | None) -> set[str]:
-    """`P1` and `p1` are one patient, but an id was hashed as its table wrote it."""
+    """`P1` and `p1` are one patient, but some split files hold only the table's spelling."""
     return {id_, id_.lower(), id_.upper(), id_.capitalize()} if id_ else set()
 
 
@@ -46,12 +46,9 @@ class Membership:
         for image in images:
             # Lesion ids may repeat between patients, so those with a patient are kept apart.
             kind = "patients_lesion" if image.patient_id else "lesion"
-            found[image.split] += _hashes(
-                image=image.sha256,
-                isic=isic_id(image.image_id),
-                patient=image.patient_id,
-                **{kind: image.lesion_id},
-            )
+            ids = {"patient": image.patient_id, kind: image.lesion_id}
+            found[image.split] += _hashes(image=image.sha256, isic=isic_id(image.image_id), **ids)
+            found[image.split] += _hashes(**{key: id_ and id_.lower() for key, id_ in ids.items()})
         return cls({split: np.unique(np.array(found[split], np.uint64)) for split in SPLITS})
 
     @classmethod

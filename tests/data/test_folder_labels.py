@@ -19,6 +19,12 @@ from tests.data.joining import listing, values
         ("mel/1.jpg nv/1.jpg test/nv/2.jpg", ["mel", "nv", "nv"], [None, None, "test"]),
         ("test/mel/1.jpg test/nv/1.jpg", ["mel", "nv"], [None] * 2),
         ("north/mel/1.jpg south/nv/1.jpg", ["mel", "nv"], [None] * 2),
+        ("north/mel/1.jpg south/nv/1.jpg south/1.jpg 1.jpg", ["mel", "nv", None, None], [None] * 4),
+        (
+            "lesion/mel/1.jpg lesion/nv/1.jpg healthy/1.jpg",
+            ["lesion"] * 2 + ["healthy"],
+            [None] * 3,
+        ),
         ("mel/bcc/1.jpg nv/df/1.jpg", ["mel", "nv"], [None] * 2),
         ("acne/scar/1.jpg eczema/arm/1.jpg", ["acne", "eczema"], [None] * 2),
         ("photos/1.jpg photos/2.jpg", [None] * 2, [None] * 2),

@@ -1,7 +1,9 @@
 from hashlib import sha256
 
+import numpy as np
 import pytest
 
+from dermray.data import SPLITS
 from dermray.model.membership import Membership, SplitImage
 
 
@@ -33,7 +35,27 @@ def test_an_isic_photo_is_known_in_another_file_but_other_names_prove_nothing():
     assert seen.split_of("c", None, None, "1") == "unseen"
 
 
+@pytest.mark.parametrize("spell", [str, str.lower, str.upper, str.swapcase])
+def test_ids_of_mixed_case_are_known_in_any_case(spell):
+    seen = Membership.of(
+        [SplitImage("train", "a", "LesB", "PatA1"), SplitImage("test", "b", "LesC")]
+    )
+    assert seen.split_of(None, None, spell("PatA1")) == "train"
+    assert seen.split_of(None, spell("LesB"), None) == "train"
+    assert seen.split_of(None, spell("LesC"), None) == "test"
+
+
+def stored_hashes(*keys):
+    return sorted(int.from_bytes(sha256(key).digest()[:8], "little") for key in keys)
+
+
+def test_a_split_file_without_lower_cased_ids_still_knows_its_patients():
+    hashes = np.array(stored_hashes(b"patient:PatA1", b"patient:P2"), np.uint64)
+    seen = Membership(dict.fromkeys(SPLITS, hashes))
+    assert [seen.split_of(None, None, name) for name in ("PatA1", "p2")] == ["train", "train"]
+
+
 def test_the_stored_hashes_are_those_of_format_1():
     stored = Membership.of([SplitImage("test", "a", "L1", "P1", "isic_0000017")]).hashes["test"]
     keys = [b"image:a", b"patients_lesion:L1", b"patient:P1", b"isic:ISIC_0000017"]
-    assert stored.tolist() == sorted(int.from_bytes(sha256(k).digest()[:8], "little") for k in keys)
+    assert stored.tolist() == stored_hashes(*keys, b"patients_lesion:l1", b"patient:p1")
