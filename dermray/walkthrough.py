@@ -27,7 +27,7 @@ _TINY_NETWORK = {
 
 
 def demo(out: str | os.PathLike[str] = "runs/demo") -> None:
-    """Draw lesions, train on them, then score, evaluate, explain and search a second set."""
+    """Draw lesions, train on them, then take a second set through every other stage."""
     if not Location.of(out).is_local:
         raise UserError(f"The demo writes to a local folder, not to {out}.")
     folder = Path(out).expanduser()
@@ -59,6 +59,10 @@ def demo(out: str | os.PathLike[str] = "runs/demo") -> None:
     report = folder / "report.html"
     evaluation = dermray.evaluate(f"{new}-scores", truth[new], index=index, report=report)
     say(f"BMCA {evaluation.bmca:.3f} on {evaluation.n} new photos; chance is 0.333.")
+    console.rule("Audit the new photos, and export their scores")
+    audit = dermray.audit(f"{new}-scores", truth[new])
+    say(" ".join(f"{finding}: {count}." for finding, count in audit.tally() if count is not None))
+    dermray.export(f"{new}-scores", folder / "scores.csv")
     console.rule("Explain one photo, and find its like")
     photo = min((new / "images").iterdir())
     dermray.explain(photo, model, out=folder / "heatmap.png")
@@ -74,6 +78,7 @@ def next_steps(folder: Path) -> str:
   {folder}/report.html   figures, charts and the surest mistakes
   {folder}/heatmap.png   where the model looked
   {folder}/similar.png   a photo beside its nearest cases
+  {folder}/scores.csv    a row for each new photo
 
 Try the web page:
 {_activation()}  {shlex.join(serve)}

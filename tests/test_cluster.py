@@ -52,7 +52,9 @@ def test_the_demo_runs_beside_a_users_own_training_module_and_contacts_nothing(t
     )
     assert run.returncode == 0, run.stderr
     assert float(re.search(r"BMCA (\S+) on 60 new photos", run.stderr)[1]) > 0.9
+    assert "Identical pairs: 0." in run.stderr
     assert (tmp_path / "runs/demo/report.html").exists()
+    assert (tmp_path / "runs/demo/scores.csv").exists()
 
     calls = (tmp_path / "calls").read_text()
     addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', calls))

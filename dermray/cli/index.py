@@ -11,8 +11,7 @@ from dermray.console import counted, say
 if TYPE_CHECKING:
     from dermray.retrieval.query import Similar
 
-_Results = Annotated[str, typer.Argument(help="The --out folder of `score`.")]
-_Index = Annotated[str, typer.Argument(help="The --out folder of `index build`.")]
+_Index = Annotated[str, typer.Argument(metavar="INDEX", help="The --out folder of `index build`.")]
 _Where = Annotated[
     options.Many,
     typer.Option(metavar="COLUMN=VALUE", help="Only cases that match: site=face, age=40-60."),
@@ -20,7 +19,7 @@ _Where = Annotated[
 
 
 def build(
-    results: _Results,
+    results: options.Results,
     out: Annotated[str, typer.Option(metavar="INDEX", help="A new folder, or one to rebuild.")],
     labels: options.Labels = None,
     tags: options.Tags = None,
@@ -48,7 +47,7 @@ def build(
 
 def add(
     index: _Index,
-    results: _Results,
+    results: options.Results,
     labels: options.Labels = None,
     tags: options.Tags = None,
     metadata: options.Metadata = None,
@@ -75,7 +74,7 @@ def remove(
 
 
 def search(
-    image: Annotated[str, typer.Argument(help="One photo.")],
+    image: Annotated[str, typer.Argument(metavar="IMAGE", help="One photo.")],
     index: Annotated[str, typer.Option("--index", metavar="INDEX", help="From `index build`.")],
     k: Annotated[int, typer.Option("-k", metavar="N", help="How many cases.")] = 5,
     where: _Where = None,
