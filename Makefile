@@ -44,7 +44,7 @@ LARGE ?= $(PHOTOS)
 BENCH := $(BIN)/python -m benchmarks
 STARTER := $(BENCH).scoring --model starter --engine auto
 
-bench: setup
+bench: setup tools
 	@test -d "$(PHOTOS)" || { echo "Give a folder of JPEGs: make bench PHOTOS=DIR"; exit 2; }
 	$(BENCH).scoring $(PHOTOS)
 	$(STARTER) $(PHOTOS) --views auto --images 200 --tuned-images 20 --stock-images 0 --fewer-views 9

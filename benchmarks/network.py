@@ -19,9 +19,13 @@ from dermray.model.runtimes import choose_backend, usable_cores
 _MATRIX_SIDE = 2048
 
 
-def matrix_peak():
-    """GFLOP/s of the best of several fp32 matrix products on all cores."""
+def matrix_peak(precision):
+    """GFLOP/s of the best of several matrix products on all cores."""
     matrix = np.ones((_MATRIX_SIDE, _MATRIX_SIDE), np.float32)
+    if precision == "bf16":
+        import torch
+
+        matrix = torch.from_numpy(matrix).bfloat16()
     seconds = min(seconds_of(lambda: matrix @ matrix) for _ in range(10))
     return 2 * _MATRIX_SIDE**3 / seconds / 1e9
 
@@ -54,7 +58,7 @@ def main():
             seconds = stages.stage_seconds["scoring"] + stages.stage_seconds["writing"]
             shares.append(1 - views / rates[-1] / seconds)
     rate = statistics.median(rates)
-    print(f"{processor()}; {backend}; fp32 matrix peak {matrix_peak():.0f} GFLOP/s")
+    print(f"{processor()}; {backend}; matrix peak {matrix_peak(backend.precision):.0f} GFLOP/s")
     print(f"network alone: {rate:.1f} views a second, {rate * backbone.gflops:.0f} GFLOP/s")
     print("outside the network:", ", ".join(f"{share:.1%}" for share in shares))
 

@@ -27,7 +27,7 @@ model hub and checked by hash.
 
 It began from an hour of the `fast` recipe on the same split. Rebuild both rounds with \
 `python -m benchmarks.starter IMAGES HAM10000_metadata.csv OUT`."""
-SETTINGS = {"compact": True, "photos": "dermoscopy of one lesion"}
+SETTINGS = {"compact": True, "refit_head": False, "photos": "dermoscopy of one lesion"}
 SECOND_ROUND = {"epochs": 5, "patch_drop": 0.6, "learning_rate": 5e-5, "seed": 1, "notes": NOTES}
 
 

@@ -3,7 +3,7 @@
     python -m benchmarks.training_step [--device D] [--set KEY=VALUE]... [--profile]
 
 It needs neither Ray nor FAISS. On a CPU a batch is four photos, unless `batch_size` is set.
-The stock loop has torchvision's transforms in loader processes, and autocast on a GPU.
+The stock loop has torchvision's transforms in loader processes, and the same precision as ours.
 """
 
 import argparse
@@ -99,7 +99,7 @@ def compare(device, settings, repeats=3, profile=False):
         try:
             loop = our_loop(photos, recipe, cache, device)
             ours = our_steps(loop)
-            stock = stock_steps(photos, recipe, device, "fp32" if on_cpu else loop.precision)
+            stock = stock_steps(photos, recipe, device, loop.precision)
             seconds = in_turns(
                 {
                     "stock": lambda: list(itertools.islice(stock, steps)),

@@ -21,6 +21,7 @@ from dermray.shards import ShardScorer
 from dermray.training.calibration import calibrate
 from dermray.training.job import Epoch, Job, Progress, Report
 from dermray.training.loop import Loop
+from dermray.training.refitting import Embedded, refit_head
 from dermray.training.stopping import fit_stopping
 
 _GFLOPS_TO_REPAY_CONVERSION = 5000
@@ -74,8 +75,7 @@ def _calibrated(bare: Model, runtime: Runtime, loop: Loop, report: Report) -> Mo
     thorough, later_views = rows[: plan.all_view_images], views[1:FULL_VIEWS]
     done, total = 0, len(train) + len(rows) + len(thorough) * len(later_views)
 
-    def infer(rows: np.ndarray, views: Sequence[View]) -> tuple[np.ndarray, np.ndarray]:
-        """Logits (rows, views, outputs) and the first view's embeddings."""
+    def infer(rows: np.ndarray, views: Sequence[View]) -> Embedded:
         nonlocal done
         embeddings, metadata = [], []
         for batch in loop.batches.plain(rows, views, 16 * runtime.capacity):
@@ -84,16 +84,19 @@ def _calibrated(bare: Model, runtime: Runtime, loop: Loop, report: Report) -> Mo
             metadata += list(batch.metadata)
             done += len(futures)
             report(Progress("Calibrating", done / total))
-        logits = np.array(list(map(network_head.logits, embeddings, metadata)))
-        shape = len(rows), len(views), len(network_head.bias)
-        return logits.reshape(shape), np.array(embeddings[:: len(views)])
+        shape = len(rows), len(views), -1
+        return Embedded(rows, np.reshape(embeddings, shape), np.reshape(metadata, shape))
 
-    first, embeddings = infer(rows, views[:1])
-    logits = first.repeat(FULL_VIEWS, axis=1)  # it stands in for views that cannot be afforded
-    logits[: len(thorough), 1:] = infer(thorough, later_views)[0]
+    trained, first = infer(train, views[:1]), infer(rows, views[:1])
+    if recipe.refit_head:
+        network_head = refit_head(network_head, trained, first, examples, recipe)
+    # The first view stands in for those that cannot be afforded.
+    logits = first.logits(network_head).repeat(FULL_VIEWS, axis=1)
+    if len(thorough):
+        logits[: len(thorough), 1:] = infer(thorough, later_views).logits(network_head)
     calibration, _ = calibrate(logits, rows, examples, recipe)
     outputs = activate(logits, len(examples.classes), calibration)
-    head = pack_head(network_head, fit_novelty(infer(train, views[:1])[1], embeddings))
+    head = pack_head(network_head, fit_novelty(trained.embeddings[:, 0], first.embeddings[:, 0]))
     member = Member(
         backbone=bare.spec.members[0].backbone,
         metadata=loop.encoding,

@@ -24,6 +24,8 @@ from dermray.model.spec import fingerprint
 from dermray.model.views import decoding_side
 from dermray.storage import cache_folder, disk_faults
 
+_SURVEYED = "surveyed"
+
 
 class PhotoFacts(NamedTuple):
     sha256: str
@@ -61,7 +63,13 @@ class PhotoCache:
             for outcome in pool.map(attempt, files):
                 outcomes.append(outcome)
                 advance(1)
+        if self.folder.exists():
+            (self.folder / _SURVEYED).touch()
         return outcomes
+
+    @property
+    def is_the_drivers(self) -> bool:
+        return (self.folder / _SURVEYED).exists()
 
     def get(self, file: ImageFile, facts: PhotoFacts) -> Image.Image:
         if not self._path(facts.sha256).exists():

@@ -76,7 +76,7 @@ def fit_on_ray(job: Job, workers: int | None, report: Report) -> Outcome:
         if not has_cluster():
             filesystem, storage = None, stack.enter_context(tempfile.TemporaryDirectory())
         run = trainer(
-            partial(_work, ray.put(job), home, events, endings),
+            partial(_work, ray.put(job), events, endings),
             scaling_config=scaling,
             run_config=RunConfig(
                 name=f"ray-{time.time_ns()}",
@@ -126,7 +126,7 @@ def _relayed(events: Queue, report: Report) -> Iterator[None]:
     listener.join()
 
 
-def _work(job_ref: ray.ObjectRef, home: str, events: Queue, endings: Queue) -> None:
+def _work(job_ref: ray.ObjectRef, events: Queue, endings: Queue) -> None:
     """One worker's task. It ends by putting the outcome, or the user's mistake, in `endings`."""
     if not endings.empty():  # restarted after a mistake, which would only be made again
         return
@@ -148,8 +148,7 @@ def _work(job_ref: ray.ObjectRef, home: str, events: Queue, endings: Queue) -> N
         if is_first:
             events.put(event)
 
-    runtime = ray.get_runtime_context()
-    device = torch.device("cuda" if runtime.get_accelerator_ids()["GPU"] else "cpu")
+    device = torch.device("cuda" if ray.get_gpu_ids() else "cpu")
     try:
         if outcome := fit(job, device, report):
             endings.put(outcome)
@@ -160,5 +159,5 @@ def _work(job_ref: ray.ObjectRef, home: str, events: Queue, endings: Queue) -> N
         if context.get_world_size() > 1:
             raise  # for Ray to stop the others, which may be waiting for this one
     finally:
-        if context.get_local_rank() == 0 and runtime.get_node_id() != home:
+        if context.get_local_rank() == 0 and not job.cache.is_the_drivers:
             job.cache.clear()

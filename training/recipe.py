@@ -47,6 +47,7 @@ class Recipe(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     layer_decay: float = Field(1, gt=0, le=1)
     weight_decay: Amount = 0.05
     clip_gradients: PositiveFloat | None = 1
+    refit_head: bool = False
 
     # Loss and sampling
     loss: Literal["cross-entropy", "focal", "label-smoothing"] = "cross-entropy"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from dermray.errors import StorageError, UserError
 from dermray.model.folder import SPEC_FILE
 from dermray.storage import Location
-from dermray.storage_lease import LOCK, DiskLease, LeaseLostError, S3Lease
+from dermray.storage_lease import LOCK, MANIFEST, DiskLease, LeaseLostError, S3Lease
 from dermray.training.recipe import Recipe
 
 RECIPE_FILE = "recipe.json"
@@ -33,12 +33,13 @@ class RunFolder:
     def check_settings(self, recipe: Recipe) -> None:
         """Refuse a folder that holds anything but a run with these settings."""
         if not (self.location / _DATA_FILE).exists():
-            require_empty(self.location, but=f"{_WORK}/{LOCK}")
+            require_empty(self.location, but=(f"{_WORK}/{LOCK}", f"{_WORK}/{MANIFEST}"))
             if recipe.folds:
                 require_empty(self.out_of_fold)
         elif self._holds_work():
             stored = Recipe.model_validate_json((self.location / RECIPE_FILE).read_bytes())
-            if changed := [f"{key}={was}" for key, was in stored if was != getattr(recipe, key)]:
+            settings = stored.model_dump(exclude_unset=True).items()
+            if changed := [f"{key}={was}" for key, was in settings if was != getattr(recipe, key)]:
                 raise self._refusal(f"other settings ({', '.join(changed)})")
 
     @contextmanager
@@ -56,8 +57,14 @@ class RunFolder:
             with suppress(LeaseLostError, StorageError):  # tidying must not hide how the run ended
                 if self.is_finished or not self._holds_work():
                     lease.confirm()
-                    self._discard_work()
-            lease.release()
+                    for entry in list(work.walk()):
+                        (work / entry.path).delete()
+            with suppress(StorageError):
+                lease.release()
+            if work.is_local:  # only now, as NFS keeps the name of a file that is open
+                for folder in [*sorted(work.path.rglob("*"), reverse=True), work.path]:
+                    with suppress(OSError):
+                        folder.rmdir()
 
     def claim(self, recipe: Recipe, data_fingerprint: str) -> None:
         mark = self.location / _DATA_FILE
@@ -65,15 +72,6 @@ class RunFolder:
             raise self._refusal("other images, labels, metadata or init")
         mark.write_bytes(data_fingerprint.encode())
         (self.location / RECIPE_FILE).write_bytes(recipe.model_dump_json(indent=1).encode())
-
-    def _discard_work(self) -> None:
-        work = self.location / _WORK
-        for entry in list(work.walk()):
-            (work / entry.path).delete()
-        if work.is_local:
-            for folder in [*sorted(work.path.rglob("*"), reverse=True), work.path]:
-                with suppress(FileNotFoundError):
-                    folder.rmdir()
 
     def _holds_work(self) -> bool:
         """A run that failed before its first checkpoint has nothing to protect."""
@@ -85,7 +83,7 @@ class RunFolder:
         return UserError(f"{self.location} holds {state} with {difference}. Choose a new --out.")
 
 
-def require_empty(folder: Location, but: str = ".") -> None:
-    """Hidden files do not count, nor do paths that start with `but`."""
-    if folder.entry() or any(not entry.path.startswith((".", but)) for entry in folder.walk()):
+def require_empty(folder: Location, but: tuple[str, ...] = ()) -> None:
+    """Hidden files do not count, nor do those in `but`."""
+    if folder.entry() or any(not entry.path.startswith((".", *but)) for entry in folder.walk()):
         raise UserError(f"{folder} is not empty. Name a new or empty folder to write to.")

@@ -156,6 +156,17 @@ def test_a_restarted_worker_keeps_the_time_that_is_left(train, monkeypatch):
     assert budgets == [pytest.approx(3600, rel=0.1)]
 
 
+def test_a_run_that_was_killed_holding_its_lock_does_not_block_the_next(
+    lesions, place, monkeypatch
+):
+    monkeypatch.setattr("dermray.storage_lease.LEASE_SECONDS", 0)
+    (place / "model/_training/_lock").write_bytes(b"a killed run")
+    tables = dermray.Tables(labels=lesions / "labels.csv")
+    dermray.train(lesions / "images", str(place / "model"), tables, settings=SHORT, engine="local")
+    assert (place / "model/model.json").exists()
+    assert not list((place / "model/_training").walk())
+
+
 def test_a_second_run_into_the_same_folder_is_refused_and_harms_nothing(train, monkeypatch):
     run = loop.Loop.run
 
@@ -175,7 +186,7 @@ def test_a_mistake_that_only_one_worker_meets_ends_the_run(train, monkeypatch):
 
     work = ray_training._work
 
-    def work_with_a_full_disk(job, home, events, endings):
+    def work_with_a_full_disk(job, events, endings):
         from dermray.training.loop import Loop
 
         def resume(self):
@@ -183,7 +194,7 @@ def test_a_mistake_that_only_one_worker_meets_ends_the_run(train, monkeypatch):
                 raise dermray.UserError("The disk is full.")
 
         Loop._resume = resume
-        work(job, home, events, endings)
+        work(job, events, endings)
 
     monkeypatch.setattr(ray_training, "_work", work_with_a_full_disk)
     with pytest.raises(dermray.UserError, match=r"^The disk is full"):
@@ -254,7 +265,7 @@ def test_init_keeps_the_mean_with_its_parent_only_if_that_validates_better(
         return losses.pop(0), {"BMCA": 1.0}
 
     monkeypatch.setattr(loop.Loop, "_validate", validate)
-    model = train(init=tiny_model, epochs=1)
+    model = train(init=tiny_model, epochs=1, refit_head=False)
     parent = head_weights(open_model(tiny_model))[: len(KINDS)]
     assert head_weights(model) == pytest.approx(parent + share * (trained[0] - parent), abs=1e-6)
     assert ("averaged with the model" in model.card()) == (share < 1)
@@ -282,6 +293,7 @@ def test_an_ensemble_averages_answers_and_joins_embeddings(train, tiny_model, tm
 def test_two_ray_workers_learn_what_one_process_does(train):
     # A transformer has no batch statistics, so the two runs differ only by rounding.
     settings = {"backbone": "test_vit", "optimizer": "sgd", "learning_rate": 0.05}
+    settings["refit_head"] = False
     alone, shared = train("one", **settings), train("two", engine="ray", workers=2, **settings)
     difference = np.linalg.norm(head_weights(shared) - head_weights(alone))
     assert difference < 0.05 * np.linalg.norm(head_weights(alone))
