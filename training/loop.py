@@ -19,6 +19,7 @@ from dermray.model.runtimes.torch import arithmetic, cpu_precisions
 from dermray.model.views import View
 from dermray.training.batches import Batch, Batches
 from dermray.training.calibration import validate
+from dermray.training.depthwise import speed_up_depthwise
 from dermray.training.finishing import Finishing, plan_finishing
 from dermray.training.job import Epoch, Job, Progress, Report
 from dermray.training.losses import total_loss
@@ -63,6 +64,7 @@ class Loop:
         self.network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         if device.type == "cpu":
             self.network.prefer_plain_attention()
+            speed_up_depthwise(self.network)
         self.precision = _training_precision(device)
         self._optimizer = make_optimizer(self.network, recipe)
         self._scaler = torch.GradScaler(device.type, enabled=self.precision == "fp16")
