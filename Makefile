@@ -47,7 +47,7 @@ STARTER := $(BENCH).scoring --model starter --engine auto
 bench: setup tools
 	@test -d "$(PHOTOS)" || { echo "Give a folder of JPEGs: make bench PHOTOS=DIR"; exit 2; }
 	$(BENCH).scoring $(PHOTOS)
-	$(STARTER) $(PHOTOS) --views auto --images 200 --tuned-images 20 --stock-images 0 --fewer-views 9
+	$(STARTER) $(PHOTOS) --views auto --images 200 --tuned-images 20 --stock-images 0 --fewer-views 8
 	$(STARTER) $(PHOTOS) --views auto --images 10 --tuned-images 0 --stock-images 10
 	$(STARTER) $(LARGE) --views 1 --megapixels 6 --images 60 --stock-images 60
 	$(BENCH).network $(PHOTOS)

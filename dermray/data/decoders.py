@@ -17,6 +17,11 @@ from dermray.errors import ImageError, StorageError
 # Far beyond the slowest honest file on a busy machine.
 PATIENCE_SECONDS = 30
 _SECONDS_A_MEGAPIXEL = 2
+# glibc would hand each photo's pixels back to the kernel, and fault them in again.
+_KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(8 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(16 << 20),
+}
 
 
 class Decoders:
@@ -56,7 +61,8 @@ class _Child:
             arguments = [str(child_end.fileno()), str(PATIENCE_SECONDS)]
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, *arguments],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                env=_KEEP_FREED_MEMORY
+                | dict(os.environ, PYTHONPATH=os.pathsep.join(map(str, sys.path))),
                 stdin=subprocess.DEVNULL,
                 pass_fds=[child_end.fileno()],
                 start_new_session=True,  # Ctrl-C is the parent's to handle
