@@ -113,9 +113,7 @@ def _calibrated(bare: Model, runtime: Runtime, loop: Loop, report: Report) -> Mo
         split_sha256=sha256(split),
         photos=recipe.photos,
     )
-    counts = examples.class_counts(thorough) + 1.0
-    prior = counts if recipe.prior == "uniform" else np.ones_like(counts)
-    spec.stopping = fit_stopping(outputs[: len(thorough)], spec, prior)
+    spec.stopping = fit_stopping(outputs[: len(thorough)], examples.labels[thorough], spec)
     return Model(spec, held={**bare.held, member.head_file: head, spec.split_file: split})
 
 

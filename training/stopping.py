@@ -6,11 +6,12 @@ from itertools import takewhile
 import numpy as np
 
 from dermray.data.diagnoses import is_malignant
-from dermray.metrics import Ranking
+from dermray.metrics import mean_auc
 from dermray.model.spec import ModelSpec, StoppingRule
 from dermray.model.stopping import stop_early
 from dermray.model.thresholds import tag_thresholds
 from dermray.model.views import FULL_VIEWS
+from dermray.training.examples import UNLABELLED
 
 MIN_STOPPING_IMAGES = 200  # fewer cannot show that 99 answers in 100 stay the same
 _MARGINS = np.geomspace(8, 0.5, 49).round(2).tolist()
@@ -20,16 +21,14 @@ _MALIGNANT_CALLS_KEPT = 0.99
 _AUC_LOST = 0.002
 
 
-def fit_stopping(outputs: np.ndarray, spec: ModelSpec, prior: np.ndarray) -> StoppingRule | None:
-    """From outputs (images, all views, classes + tags). None if no rule can be trusted.
-
-    `prior` turns the probabilities into the chance of each class among these images.
-    """
+def fit_stopping(outputs: np.ndarray, labels: np.ndarray, spec: ModelSpec) -> StoppingRule | None:
+    """From outputs (images, all views, classes + tags). None if no rule can be trusted."""
     if len(outputs) < MIN_STOPPING_IMAGES:
         return None
     # Changed answers are rare, so count them over every rotation of the later views' order.
     later = np.arange(1, FULL_VIEWS)
     outputs = np.concatenate([outputs[:, [0, *np.roll(later, shift)]] for shift in later])
+    labels = np.tile(labels, len(later))
     classes, full = len(spec.classes), outputs.mean(axis=1)
 
     def early(label_margin: float = 0, tag_margin: float = 0) -> np.ndarray:
@@ -38,7 +37,7 @@ def fit_stopping(outputs: np.ndarray, spec: ModelSpec, prior: np.ndarray) -> Sto
 
     def keeps_labels(margin: float) -> bool:
         return not classes or _labels_agree(
-            early(label_margin=margin)[:, :classes], full[:, :classes], spec, prior
+            early(label_margin=margin)[:, :classes], full[:, :classes], labels, spec
         )
 
     def keeps_tags(margin: float) -> bool:
@@ -52,25 +51,16 @@ def fit_stopping(outputs: np.ndarray, spec: ModelSpec, prior: np.ndarray) -> Sto
     return StoppingRule(label_margin=label_margin, tag_margin=tag_margin)
 
 
-def expected_auc(chances: np.ndarray, probabilities: np.ndarray) -> float:
-    """The mean AUC if each image is of each class with these chances.
-
-    True labels would do, but a rare class has so few that one of them could move the rule.
-    """
-    ranked = np.take_along_axis(chances, np.argsort(-probabilities, axis=0), axis=0).T
-    return float(Ranking(ranked, 1 - ranked).auc().mean())
-
-
 def _smallest(is_safe: Callable[[float], bool]) -> float | None:
     return min(takewhile(is_safe, _MARGINS), default=None)
 
 
-def _labels_agree(early: np.ndarray, full: np.ndarray, spec: ModelSpec, prior: np.ndarray) -> bool:
+def _labels_agree(early: np.ndarray, full: np.ndarray, labels: np.ndarray, spec: ModelSpec) -> bool:
     same = early.argmax(axis=1) == full.argmax(axis=1)
     malignant = np.array([bool(is_malignant(name)) for name in spec.classes])[full.argmax(axis=1)]
     kept = same[malignant].sum() >= _MALIGNANT_CALLS_KEPT * malignant.sum()
-    chances = full * prior / (full @ prior)[:, None]
-    lost = expected_auc(chances, full) - expected_auc(chances, early)
+    known = labels != UNLABELLED
+    lost = mean_auc(labels[known], full[known]) - mean_auc(labels[known], early[known])
     return bool(same.mean() >= _SAME_ANSWERS and kept and lost <= _AUC_LOST)
 
 

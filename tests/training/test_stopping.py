@@ -1,14 +1,12 @@
 import numpy as np
-import pytest
 from scipy.special import softmax
 
 from dermray import metrics
 from dermray.model.spec import ModelSpec
 from dermray.model.stopping import stop_early
-from dermray.training.stopping import expected_auc, fit_stopping
+from dermray.training.stopping import fit_stopping
 
 SPEC = ModelSpec.model_construct(classes=("melanoma", "nevus", "dermatofibroma"))
-EVEN = np.ones(3)
 
 
 def looks(images, view_noise, seed):
@@ -19,14 +17,13 @@ def looks(images, view_noise, seed):
     return truth, softmax(evidence[:, None] + random.normal(0, view_noise, (images, 10, 3)), -1)
 
 
-def test_the_expected_auc_of_certain_labels_is_the_auc():
-    truth, outputs = looks(300, 3, seed=0)
-    expected = metrics.mean_auc(truth, outputs[:, 0])
-    assert expected_auc(np.eye(3)[truth], outputs[:, 0]) == pytest.approx(expected)
+def fitted(images, view_noise):
+    truth, outputs = looks(images, view_noise, seed=0)
+    return fit_stopping(outputs, truth, SPEC)
 
 
 def test_the_fitted_rule_saves_views_and_passes_the_gate_on_other_images():
-    rule = fit_stopping(looks(500, 1, seed=0)[1], SPEC, EVEN)
+    rule = fitted(500, 1)
     truth, outputs = looks(5000, 1, seed=1)
     early, spent = stop_early(outputs, SPEC.model_copy(update={"stopping": rule}))
     full = outputs.mean(axis=1)
@@ -36,9 +33,9 @@ def test_the_fitted_rule_saves_views_and_passes_the_gate_on_other_images():
 
 
 def test_noisier_views_need_a_wider_margin():
-    steady, noisy = (fit_stopping(looks(300, noise, seed=0)[1], SPEC, EVEN) for noise in (0.5, 1))
+    steady, noisy = (fitted(300, noise) for noise in (0.5, 1))
     assert noisy.label_margin > steady.label_margin
 
 
 def test_too_few_images_fit_no_rule():
-    assert fit_stopping(looks(199, 1, seed=0)[1], SPEC, EVEN) is None
+    assert fitted(199, 1) is None
