@@ -22,6 +22,8 @@ from dermray.errors import OutageError, StorageError
 from dermray.results import open_results
 from tests.conftest import run_dermray
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def archive(lesions, tmp_path):
