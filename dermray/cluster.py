@@ -88,14 +88,13 @@ def resources() -> Resources:
     )
 
 
-def require_visible(where: Location | Iterable[Location]) -> None:
+def require_visible(locations: Iterable[Location]) -> None:
     """Refuse local paths that some node of the cluster cannot read."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     if not has_cluster():
         return
-    locations = [where] if isinstance(where, Location) else where
     probes = _one_of_each_folder(each.url for each in locations if each.is_local)
     # What this machine cannot read either is a fault of that file alone.
     if not (paths := [path for path in probes if os.access(path, os.R_OK)]):

@@ -157,3 +157,7 @@ class S3Lease:
             while not self._released.wait(HEARTBEAT_SECONDS):
                 with suppress(StorageError):  # an outage costs the lease only if another wants it
                     self.confirm()
+
+
+def lease_on(folder: Location) -> DiskLease | S3Lease:
+    return DiskLease(folder) if folder.is_local else S3Lease(folder)

@@ -16,7 +16,7 @@ from pydantic import BaseModel, ValidationError
 
 from dermray.errors import StorageError, UserError
 from dermray.storage import Location
-from dermray.storage_lease import LOCK, MANIFEST, NO_MANIFEST, DiskLease, S3Lease
+from dermray.storage_lease import LOCK, MANIFEST, NO_MANIFEST, lease_on
 from dermray.storage_s3 import DeniedError
 
 _TOKEN = "dr[0-9a-f]{22}"
@@ -90,7 +90,7 @@ class Writer(Generic[M]):
         self.folder = Location.of(folder)
         self.manifest: M | None = None
         self._kind = kind
-        self._lease = DiskLease(self.folder) if self.folder.is_local else S3Lease(self.folder)
+        self._lease = lease_on(self.folder)
         self._needed: set[str] = set()
         self._may_have_parts = False
 

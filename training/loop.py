@@ -102,7 +102,7 @@ class Loop:
         torch.manual_seed(hash((recipe.seed, self.rank, state.step)))
         total_steps = recipe.epochs * self._epoch_steps
         if self.job.deadline:
-            self.logits(self.job.examples.rows("train")[: self._piece])  # to time a view
+            self._logits(self.job.examples.rows("train")[: self._piece])  # to time a view
             state.budget = min(state.budget, state.seconds + self.job.deadline - time.time())
         started = time.monotonic() - state.seconds
         saved, losses = state.seconds, []
@@ -135,7 +135,7 @@ class Loop:
         if inherited:
             self._try_halfway(inherited)
 
-    def logits(self, rows: np.ndarray) -> np.ndarray:
+    def _logits(self, rows: np.ndarray) -> np.ndarray:
         """Of each row's centre view, as (rows, 1, outputs). The workers share the work."""
         self.network.eval()
         outputs = []
@@ -206,7 +206,7 @@ class Loop:
 
     def _validate(self) -> tuple[float, dict[str, float]]:
         rows = self.job.examples.rows("validation")
-        logits = self.logits(rows)
+        logits = self._logits(rows)
         if not np.isfinite(logits).all():
             raise UserError("The network's outputs became nan. Try a lower learning_rate.")
         return validate(logits, rows, self.job.examples, self.job.recipe)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from dermray.errors import StorageError, UserError
 from dermray.model.folder import SPEC_FILE
 from dermray.storage import Location
-from dermray.storage_lease import LOCK, MANIFEST, DiskLease, LeaseLostError, S3Lease
+from dermray.storage_lease import LOCK, MANIFEST, LeaseLostError, lease_on
 from dermray.training.recipe import Recipe
 
 RECIPE_FILE = "recipe.json"
@@ -49,7 +49,7 @@ class RunFolder:
         Afterwards, only checkpoints that can be resumed from remain.
         """
         work = self.location / _WORK
-        lease = DiskLease(work) if work.is_local else S3Lease(work)
+        lease = lease_on(work)
         lease.acquire()
         try:
             yield lease.confirm
