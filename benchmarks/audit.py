@@ -100,5 +100,5 @@ if __name__ == "__main__":
     with TemporaryDirectory() as scratch:
         report_archive(given.results, tables)
         report_copies(given.folder, given.results, given.copies, Path(scratch))
-        if tables:
+        if tables.has_rows:
             report_wrong_labels(given.results, tables, Path(scratch))

@@ -129,6 +129,15 @@ class Results:
         """These columns a part at a time, always in the same order."""
         return (self.read_part(part, columns) for part in self.manifest.parts)
 
+    def scan_rows(self, columns: Sequence[str], rows: np.ndarray) -> Iterator[pa.Table]:
+        """These columns of these ascending rows, from only the parts that hold them."""
+        start = 0
+        for part in self.manifest.parts:
+            first, last = rows.searchsorted([start, start + part.rows])
+            if first < last:
+                yield self.read_part(part, columns).take(rows[first:last] - start)
+            start += part.rows
+
     def read(self, columns: Sequence[str]) -> pa.Table:
         empty = self.schema.empty_table().select(columns)
         with ThreadPoolExecutor(1 if self.folder.is_local else _READS_AT_ONCE) as pool:

@@ -25,7 +25,7 @@ from dermray.pipelines.audit_labels import VOTERS, contradictions
 from dermray.pipelines.outputs import check_output_of
 from dermray.pipelines.pages import render_page
 from dermray.results import Results, open_results
-from dermray.retrieval.intake import scan_rows, scored_cases, scored_rows
+from dermray.retrieval.intake import scored_cases, scored_rows
 from dermray.storage import Location
 from dermray.storage_outputs import write_output
 
@@ -123,7 +123,7 @@ def _read_cases(archives: list[Results], tables: Tables) -> tuple[pd.DataFrame, 
 def _cells(archives: Sequence[Results], column: str, rows: np.ndarray) -> Iterator[pa.ChunkedArray]:
     """A column's values in these ascending rows, from only the parts that hold them."""
     for archive in archives:
-        yield from (found[column] for found in scan_rows(archive, [column], rows))
+        yield from (found[column] for found in archive.scan_rows([column], rows))
         rows = rows[rows >= len(archive)] - len(archive)
 
 

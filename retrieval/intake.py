@@ -1,6 +1,6 @@
 """What an index must change to agree with a RESULTS and today's tables."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,15 +9,16 @@ import pyarrow.compute as pc
 
 from dermray.console import counted, say
 from dermray.data.cases import Tables, read_cases
-from dermray.data.diagnoses import is_malignant, is_standard
+from dermray.data.diagnoses import is_malignant, is_standard, plain_name
 from dermray.data.folder_labels import read_folders
+from dermray.data.label_names import read_label_map
 from dermray.results import METADATA, Results
 from dermray.retrieval.erasure import Erased
 from dermray.retrieval.filters import Filter
 from dermray.retrieval.segments import FACTS, RECORDS, digests, plain
 
 DESCRIPTION = ["origin", "path", "image_id", *FACTS.names]
-_SCORED = ["path", "image_id", "sha256", "status", "split", *METADATA.names]
+_SCORED = ["path", "image_id", "sha256", "status", "retry", "split", *METADATA.names]
 
 
 @dataclass(frozen=True)
@@ -27,16 +28,6 @@ class Intake:
     revised_at: np.ndarray  # their positions in the index
     leaving: np.ndarray  # for each position, whether it goes
     erased: Erased  # with the images turned away today, as later tables may not say whose they are
-
-
-def scan_rows(results: Results, columns: Sequence[str], rows: np.ndarray) -> Iterator[pa.Table]:
-    """These columns of these ascending rows, from only the parts that hold them."""
-    start = 0
-    for part in results.manifest.parts:
-        first, last = rows.searchsorted([start, start + part.rows])
-        if first < last:
-            yield results.read_part(part, columns).take(rows[first:last] - start)
-        start += part.rows
 
 
 def scored_rows(results: Results) -> pa.Table:
@@ -58,10 +49,10 @@ def scored_cases(
     whose records fill the gaps that today's tables leave.
     """
     facts = _told(rows, tables, extra)
-    readable = np.flatnonzero(pc.equal(rows["status"], "ok"))
-    rows, facts = rows.take(readable), facts.take(readable)
-    digest = pa.array(digests(rows["sha256"].to_pylist()))
     stored = RECORDS.empty_table() if stored is None else stored
+    digest = _digests(rows, stored)
+    readable = np.flatnonzero(digest.is_valid())
+    rows, facts, digest = rows.take(readable), facts.take(readable), digest.take(readable)
     homes = pc.index_in(digest, stored["digest"])
     known = plain(stored.select(DESCRIPTION).take(homes))
 
@@ -73,7 +64,7 @@ def scored_cases(
         # Where folders name the diagnoses, moving a file is how one is corrected.
         is_moved = pc.and_not(pc.not_equal(rows["path"], known["path"]), is_foreign)
         is_open = pc.or_kleene(known["label"].is_null(), is_moved)
-        for name, values in _from_folders(rows, classes).items():
+        for name, values in _from_folders(rows, classes, tables).items():
             columns[name] = pc.coalesce(columns[name], pc.if_else(is_open, values, None))
     is_relabelled = pc.not_equal(columns["label"], known["label"]).fill_null(False)
     for name in FACTS.names:
@@ -127,20 +118,35 @@ def plan_intake(
     )
 
 
+def _digests(rows: pa.Table, stored: pa.Table) -> pa.ChunkedArray:
+    """Null for an unreadable file. One that is out of reach for now stays the case that it was."""
+    found = pa.array(digests(rows["sha256"].fill_null("0" * 64).to_pylist()))
+    found = pc.if_else(pc.equal(rows["status"], "ok"), found, None)
+    if not pc.any(rows["retry"]).as_py():
+        return found
+    held = plain(stored.select(["origin", "path", "digest"]))
+    held = held.filter(pc.equal(held["origin"], rows["origin"][0]))
+    earlier = held["digest"].take(pc.index_in(rows["path"], held["path"]))
+    return pc.if_else(rows["retry"].fill_null(False), earlier, found)
+
+
 def _told(rows: pa.Table, tables: Tables, extra: Sequence[str]) -> pa.Table:
     types = [*plain(FACTS.empty_table()).schema, *(pa.field(name, pa.string()) for name in extra)]
-    if not tables and not extra:
+    if not tables.has_rows and not extra:
         return pa.table({field.name: pa.nulls(len(rows), field.type) for field in types})
     told = read_cases(rows, tables, extra=extra)
     return pa.table({f.name: pa.array(told[f.name], from_pandas=True).cast(f.type) for f in types})
 
 
-def _from_folders(rows: pa.Table, classes: Sequence[str]) -> dict[str, pa.Array]:
-    """A folder's name is a diagnosis only if it is a standard one, or one of the model's."""
+def _from_folders(rows: pa.Table, classes: Sequence[str], tables: Tables) -> dict[str, pa.Array]:
+    """A folder's name is a diagnosis only if it is standard, the model's or the label map's."""
     if not pc.any(pc.match_substring(rows["path"], "/")).as_py():
         return {}
     names = read_folders(rows.select(["path"]).to_pandas().assign(source=None))["label"]
-    diagnoses = [name for name in names.dropna().unique() if name in classes or is_standard(name)]
+    renamed = read_label_map(tables.label_map) if tables.label_map else {}
+    names = names.map({n: renamed.get(plain_name(n), n) for n in names.dropna().unique()})
+    known = {*classes, *renamed.values()}
+    diagnoses = [name for name in names.dropna().unique() if name in known or is_standard(name)]
     if not diagnoses:
         return {}
     say(f"Diagnoses from the names of {counted(len(diagnoses), 'folder')}.")

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import get_args
@@ -20,7 +20,7 @@ from dermray.retrieval import erasure
 from dermray.retrieval.draft import Batch, Draft
 from dermray.retrieval.filters import Filter, Where
 from dermray.retrieval.index import as_stored
-from dermray.retrieval.intake import DESCRIPTION, plan_intake, scan_rows
+from dermray.retrieval.intake import DESCRIPTION, plan_intake
 from dermray.retrieval.manifest import IndexManifest, Metric, read_index_manifest
 from dermray.retrieval.segments import damaged
 from dermray.storage import Location
@@ -52,15 +52,15 @@ def build_index(
     """Index the images of RESULTS, with the diagnoses, tags and metadata that `tables` record.
 
     Args:
-        where: take only the images that match. Any column of the tables will do.
+        where: take only the images that match. Any column of the tables will do. An index that
+            is built again keeps its conditions, unless this gives others or is "all".
         model: the model that scored RESULTS, if it has moved or been replaced.
         replace: start an index afresh though it holds other RESULTS. What was erased stays so.
     """
     started = time.monotonic()
     if metric not in get_args(Metric):
         raise UserError(f"There is no metric {metric!r}. {suggestion(metric, get_args(Metric))}")
-    scored, wanted = _indexable(results), Filter.parse(where)
-    folder = Location.of(out)
+    scored, folder = _indexable(results), Location.of(out)
     opened = _model_of(scored, model, folder)
     with _writing(folder) as store:
         before = store.manifest
@@ -69,6 +69,7 @@ def build_index(
                 f"{out} is an index of other results. Use `dermray index add` to extend it, "
                 "--replace to start it afresh, or another --out."
             )
+        wanted = _conditions(where, before.sources.values() if before else ())
         # A user may have given the copy's folder as --model, so a rebuild leaves it where it is.
         kept = before.model_folder if before and before.model == opened.spec else None
         manifest = IndexManifest(
@@ -96,9 +97,7 @@ def add_to_index(
     started, scored = time.monotonic(), _indexable(results)
     with _drafting(index) as draft:
         draft.manifest.require_model(scored.spec, Location.of(index), f"that of {scored.folder}")
-        wanted = Filter.parse(where)
-        if not wanted and (wanted := Filter.parse(draft.manifest.sources.get(scored.manifest.id))):
-            say(f"Taking only images{_matching(wanted)}, as before. Give --where to change that.")
+        wanted = _conditions(where, [draft.manifest.sources.get(scored.manifest.id, ())])
         added, revised, removed = _take_in(draft, scored, tables, wanted)
         return _finish(draft, index, started, added=added, revised=revised, removed=removed)
 
@@ -158,6 +157,23 @@ def _indexable(source: Folder | Results) -> Results:
     return results
 
 
+def _conditions(where: Where, earlier: Iterable[tuple[str, ...]]) -> Filter:
+    """Those given, or else the index's own: to forget `consent=yes` would expose patients."""
+    if where in ("all", ["all"]):
+        return Filter()
+    if given := Filter.parse(where):
+        return given
+    kept, *others = [Filter.parse(texts) for texts in sorted(set(earlier))] or [Filter()]
+    if others:
+        raise UserError(
+            f"This index took some images only{_matching(others[-1])}, and others on other "
+            "conditions. Say which to take now with --where, or give --where all."
+        )
+    if kept:
+        say(f"Taking only images{_matching(kept)}, as before. --where all takes every image.")
+    return kept
+
+
 def _model_of(results: Results, given: ModelSource | None, index: Location) -> Model:
     """The model that scored RESULTS: as given, where it was, or as this index has kept it."""
     name, wanted = results.manifest.model_name, results.spec.embedding_fingerprint
@@ -201,7 +217,7 @@ def _take_in(
 def _batches(results: Results, new: pa.Table, manifest: IndexManifest) -> Iterator[Batch]:
     described, done = new.select([*DESCRIPTION, "digest"]), 0
     with progress("Indexing", len(new), "cases") as advance:
-        for found in scan_rows(results, ["embedding", "thumbnail"], new["row"].to_numpy()):
+        for found in results.scan_rows(["embedding", "thumbnail"], new["row"].to_numpy()):
             embeddings = pc.list_flatten(found["embedding"]).to_numpy().reshape(len(found), -1)
             yield (
                 described.slice(done, len(found)),

@@ -39,7 +39,9 @@ class Tables:
         given: TablePath | Sequence[TablePath] = getattr(self, kind) or ()
         return (given,) if isinstance(given, str) or not isinstance(given, Sequence) else (*given,)
 
-    def __bool__(self) -> bool:
+    @property
+    def has_rows(self) -> bool:
+        """Whether any table describes images. A label map alone still renames folders."""
         return bool(self.labels or self.tags or self.metadata)
 
 

@@ -13,7 +13,6 @@ from dermray.pipelines.evaluation.sample import Sample
 from dermray.pipelines.evaluation.searches import Searches
 from dermray.pipelines.pages import render_page
 from dermray.results import Results
-from dermray.retrieval.intake import scan_rows
 
 _MISTAKES = 12
 _MOST_CLASSES = 20  # in the confusion matrix
@@ -52,7 +51,7 @@ def render_report(
 
 def _thumbnails(results: Results, rows: np.ndarray) -> dict[str, bytes | None]:
     """Those of these rows, by path."""
-    parts = scan_rows(results, ["path", "thumbnail"], np.unique(rows))
+    parts = results.scan_rows(["path", "thumbnail"], np.unique(rows))
     return {row["path"]: row["thumbnail"] for part in parts for row in part.to_pylist()}
 
 

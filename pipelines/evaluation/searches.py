@@ -13,7 +13,6 @@ from dermray.pipelines.evaluation.figures import Estimate, Task
 from dermray.pipelines.evaluation.resampling import Resampler
 from dermray.pipelines.evaluation.sample import Sample
 from dermray.results import Results
-from dermray.retrieval.intake import scan_rows
 
 if TYPE_CHECKING:
     from dermray.retrieval.index import Index
@@ -98,5 +97,5 @@ def search_figures(task: Searches) -> tuple[dict[str, Estimate], None]:
 
 
 def _embeddings(results: Results, rows: np.ndarray) -> np.ndarray:
-    found = pa.concat_tables(scan_rows(results, ["embedding"], rows))["embedding"]
+    found = pa.concat_tables(results.scan_rows(["embedding"], rows))["embedding"]
     return pc.list_flatten(found).to_numpy().reshape(len(rows), -1)

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from dermray import UserError, add_to_index, build_index, open_index, remove_from_index
+from dermray import Tables, UserError, add_to_index, build_index, open_index, remove_from_index
 from dermray.model.folder import Model, open_model
 from dermray.results import ResultsManifest
 from dermray.retrieval import draft
@@ -117,6 +117,39 @@ def test_the_conditions_of_a_build_hold_for_later_adds(tmp_path):
     assert held(index).keys() == {"a", "c"}
     add_to_index(index, archive.results, where="split=test")
     assert held(index).keys() == {"b", "d"}
+
+
+def test_a_rebuild_keeps_the_conditions_until_it_is_told_to_take_all(archive, tmp_path):
+    tables = archive.tables(NAMES, label=LABELS, consent=["yes"] * 2 + ["no"] * 4)
+    build_index(archive.results, index := tmp_path / "index", tables, where="consent=yes")
+    assert build_index(archive.results, index, tables).cases == 2
+    rescored = Archive(tmp_path / "rescored").score(NAMES, VECTORS[:6])
+    assert build_index(rescored.results, index, tables, replace=True).cases == 2
+    add_to_index(index, Archive(tmp_path / "more").score(["new"], VECTORS[6:7]).results)
+    with pytest.raises(UserError, match="only with consent=yes"):
+        build_index(archive.results, index, tables, replace=True)
+    assert build_index(archive.results, index, tables, where="all", replace=True).cases == 6
+
+
+def test_a_file_that_is_locked_for_a_night_keeps_its_case_but_not_against_consent(
+    archive, tmp_path
+):
+    tables = archive.tables(NAMES, label=LABELS, consent=["yes"] * 6)
+    build_index(archive.results, index := tmp_path / "index", tables, where="consent=yes")
+    failed = {"status": ["error"] * 4, "embedding": [None] * 4, "sha256": [None] * 4}
+    names = ["ann-1", "bob-1", "cat-1", "new"]
+    archive.score(names, VECTORS[:4], retry=[True, True, False, True], **failed)
+    add_to_index(index, archive.results, archive.tables(["ann-1"], label=["nv"], consent=["no"]))
+    assert held(index).keys() == {"ann-2", "ann-3", "bob-1", "bob-2"}
+    assert held(index)["bob-1"].label == "mel"
+
+
+def test_a_label_map_renames_folders(tmp_path):
+    archive = Archive(tmp_path).score(["Muttermal/a", "mel/b", "tuesday/c"], VECTORS[:3])
+    (tmp_path / "map.csv").write_text("name,merged_into\nMuttermal,mole of ours\n")
+    build_index(archive.results, tmp_path / "index", Tables(label_map=tmp_path / "map.csv"))
+    labels = {name: case.label for name, case in held(tmp_path / "index").items()}
+    assert labels == {"a": "mole of ours", "b": "mel", "c": None}
 
 
 def test_a_build_can_choose_by_any_column_of_the_tables(archive, tmp_path):
