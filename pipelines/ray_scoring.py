@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import cast
 
 import pyarrow as pa
 import ray
@@ -17,7 +16,7 @@ from dermray.console import counted, duration, say
 from dermray.errors import UserError
 from dermray.model.folder import Model
 from dermray.model.predictor import Predictor, Views
-from dermray.model.runtimes import Backend, RuntimeName, choose_backend
+from dermray.model.runtimes import Backend
 from dermray.shards import ShardScorer
 
 _MAX_ACTOR_CPUS = 8  # beyond this, one interpreter cannot feed its cores
@@ -58,11 +57,8 @@ class _Actor:
     @cached_property
     def _scorer(self) -> ShardScorer:
         """Not made in `__init__`, whose errors reach the driver only as the actor's death."""
-        model, backend = ray.get(self.model), self.backend
-        if backend.device == "cpu" and backend.precision != "fp32":
-            # This node's processor need not be the driver's. Without bf16 it takes fp32.
-            runtime = cast(RuntimeName, backend.runtime)
-            backend = choose_backend(model, runtime, "auto", "cpu", preferred=backend.precision)
+        model = ray.get(self.model)
+        backend = self.backend.on_this_machine(model)
         return ShardScorer(Predictor(model, backend, self.cpus), self.views, self.heatmaps)
 
     def __call__(self, shard: pa.Table) -> pa.Table:

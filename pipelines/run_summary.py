@@ -25,6 +25,7 @@ class ScoreSummary(BaseModel, frozen=True):
     images: int
     scored: int
     errors: int
+    new_errors: int  # those of them that this run was the first to meet
     vanished: int  # stored rows whose image is gone; pruned if that was asked for
     stage_seconds: dict[str, float]
     finished: float  # seconds since the epoch
@@ -54,6 +55,7 @@ class ScoreSummary(BaseModel, frozen=True):
         gauge("images", "Images in the source").set(self.images)
         gauge("scored_images", "Images that the run scored").set(self.scored)
         gauge("error_images", "Images in the source that have an error row").set(self.errors)
+        gauge("new_error_images", "Those that failed first in this run").set(self.new_errors)
         gauge("vanished_images", "Stored rows whose image is gone").set(self.vanished)
         gauge("images_per_second", "Over the whole run").set(self.images_a_second)
         gauge("finished_timestamp_seconds", "When the run ended").set(self.finished)
@@ -95,8 +97,8 @@ def versions() -> dict[str, str]:
     return {"dermray": __version__, "python": platform.python_version(), **found}
 
 
-def describe(results: Results, paths: pa.ChunkedArray) -> int:
-    """Say what was found in these images, and return how many could not be read."""
+def describe(results: Results, paths: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Say what was found in these images, and return those that could not be read."""
     rows = results.read(["path", "label", "unfamiliar", "views", "error", "precision"])
     rows = rows.filter(pc.is_in(rows["path"], paths))
     tally = pc.value_counts(rows["label"].drop_null()).to_pylist()
@@ -110,6 +112,6 @@ def describe(results: Results, paths: pa.ChunkedArray) -> int:
         say(f"At fp32, on machines without {usual}: {counted(others, 'image')}")
     if failed := rows.filter(rows["error"].is_valid()):
         say(f"Could not read {counted(len(failed), 'file')}; the `error` column has each reason:")
-        for row in failed.slice(0, 5).to_pylist():
+        for row in failed[-5:].to_pylist():  # the latest
             say(f"  {row['path']}: {row['error']}")
-    return len(failed)
+    return failed["path"]

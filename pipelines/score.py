@@ -21,7 +21,6 @@ from dermray.model.heatmaps import require_head
 from dermray.model.predictor import Predictor, Views, parse_views
 from dermray.model.runtimes import Backend, Precision, RuntimeName, choose_backend, usable_cores
 from dermray.model.spec import ModelSpec
-from dermray.model.views import FULL_VIEWS
 from dermray.pipelines.changes import find_changes, with_metadata
 from dermray.pipelines.run_summary import SUMMARY_FILE, ScoreSummary, Stopwatch, describe, versions
 from dermray.results import ResultsManifest, ResultsWriter, write_results
@@ -109,10 +108,12 @@ def score(
             watch.turn_to("scoring")
             _commit_as_they_come(batches, writer, todo, watch)
         watch.turn_to("summing up")
+        failed = describe(writer.results, images["path"])
         summary = ScoreSummary(
             images=len(images),
             scored=todo,
-            errors=describe(writer.results, images["path"]),
+            errors=len(failed),
+            new_errors=len(failed.filter(pc.is_in(failed, changes.hopeful))),
             vanished=len(changes.vanished),
             stage_seconds=watch.read(),
             finished=time.time(),
@@ -184,8 +185,7 @@ def _files_to_read(images: pa.Table) -> Iterator[Location]:
 
 
 def _core_seconds(images: pa.Table, spec: ModelSpec, views: Views, backend: Backend) -> float:
-    if views == "auto":
-        views = 3 if spec.stopping else FULL_VIEWS
+    views = spec.typical_views if views == "auto" else views
     network = views * sum(member.backbone.gflops for member in spec.members) / _GFLOPS_A_SECOND
     if backend.device != "cpu":
         network /= _CORES_A_GPU

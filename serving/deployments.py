@@ -46,6 +46,7 @@ class ModelReplica:
         if isinstance(how, Settings):
             device = "cuda" if given.get("GPU") else "cpu"
             how = choose_backend(model, how.runtime, how.precision, device)
+        how = how.on_this_machine(model)
         self._answerer = Answerer(Predictor(model, how, max(1, int(given.get("CPU", 1)))))
 
     async def __call__(self, question: Question) -> Answer | UserError:

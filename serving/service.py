@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from dermray.retrieval.index import Index
 
 _ANSWER_SECONDS = 90  # long enough to replace a replica, or to give up on a decoder that hangs
-_ADAPTIVE_VIEWS = 3  # about what a stopping rule spends
 _PING_SECONDS = 1
 _INDEX_CHECK_SECONDS = 1
 
@@ -64,8 +63,8 @@ class Service:
 
     async def answer(self, question: Question, is_diagnosis: bool = True) -> Answer:
         started = time.perf_counter()
-        auto = _ADAPTIVE_VIEWS if self.spec.stopping else FULL_VIEWS
-        with self.backlog.place(auto if question.views == "auto" else question.views):
+        views = self.spec.typical_views if question.views == "auto" else question.views
+        with self.backlog.place(views):
             answer = await self._ask(question)
         # On a cluster each new replica opens the model by its name, which may have been reused.
         if answer.prediction.model != self._fingerprint:

@@ -4,7 +4,7 @@ import typer
 
 import dermray
 from dermray.cli import options
-from dermray.console import say
+from dermray.console import counted, say
 
 _TOO_MANY_ERRORS = 3
 
@@ -51,6 +51,7 @@ def score(
         precision=precision,
         prometheus=prometheus,
     )
-    if summary.errors > max_errors * summary.images:
-        say(f"{summary.errors:,} of {summary.images:,} images failed: over --max-errors.")
-        raise typer.Exit(_TOO_MANY_ERRORS)
+    for failed, among in [(summary.errors, summary.images), (summary.new_errors, summary.scored)]:
+        if failed > max_errors * among:
+            say(f"{failed:,} of {counted(among, 'image')} failed: over --max-errors.")
+            raise typer.Exit(_TOO_MANY_ERRORS)

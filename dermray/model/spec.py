@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from dermray.model.metadata import MetadataEncoding
-from dermray.model.views import View
+from dermray.model.views import FULL_VIEWS, View
 from dermray.store import Manifest
 
 
@@ -104,6 +104,11 @@ class ModelSpec(Manifest):
     def predicts(self) -> bool:
         """False for a model that gives only embeddings."""
         return bool(self.classes or self.tags)
+
+    @property
+    def typical_views(self) -> int:
+        """About how many `--views auto` spends on an image."""
+        return 3 if self.stopping else FULL_VIEWS
 
     @property
     def split_file(self) -> str:

@@ -52,7 +52,7 @@ def cases_with_truth(
     by_path = pc.sort_indices(stored["path"]).to_numpy()
     groups = group_ids(cases[_IDS].assign(sha256=rows["sha256"], image_id=rows["image_id"]))
     groups[by_path] = pd.factorize(groups[by_path])[0]
-    seen = rows["split"].isin(SEEN).to_numpy() | _seen_by_id(results, cases, rows, notes)
+    seen = rows["split"].isin(SEEN).to_numpy() | _seen_by_id(results, cases, rows)
     return cases.assign(
         path=rows["path"],
         label=cases["label"].fillna(verdicts),
@@ -67,9 +67,7 @@ def cases_with_truth(
     )
 
 
-def _seen_by_id(
-    results: Results, cases: pd.DataFrame, rows: pd.DataFrame, notes: list[str]
-) -> np.ndarray:
+def _seen_by_id(results: Results, cases: pd.DataFrame, rows: pd.DataFrame) -> np.ndarray:
     """Ask the model about the lesions and patients that `score` was not told of."""
     spec, seen = results.spec, np.zeros(len(cases), bool)
     is_new = (cases[_IDS].notna() & cases[_IDS].ne(rows[_IDS])).any(axis=1).to_numpy()
@@ -79,12 +77,13 @@ def _seen_by_id(
     try:
         folder = Location.of(STARTER if name == "starter" else name)
         membership = Membership.unpack(Model(spec, folder).read(spec.split_file))
-    except UserError:
-        notes.append(
-            f"The model is no longer at {name}, so other photos of the lesions that it was trained "
-            "on may be counted. To rule that out, score again with --metadata."
-        )
-        return seen
+    except UserError as error:
+        raise UserError(
+            f"The model that scored {results.folder} ({name or 'held in memory'}) has moved or "
+            "been replaced, so the lesions that it was trained on cannot be left out. Run the "
+            "same `score` command with --model at its new place, which scores nothing again. If "
+            "it is lost, give a table without lesion and patient ids."
+        ) from error
     pairs = list(zip(*(cases[name][is_new].fillna("").tolist() for name in _IDS), strict=True))
     known = {pair for pair in set(pairs) if membership.split_of(None, *pair) in SEEN}
     seen[is_new] = [pair in known for pair in pairs]

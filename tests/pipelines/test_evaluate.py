@@ -177,8 +177,11 @@ def test_a_trained_lesion_is_known_even_if_score_had_no_metadata(
     assert set(pd.read_parquet(tmp_path / "results")["split"]) == {"unseen"}
     tables = Tables(labels=lesions / "labels.csv")
     assert dermray.evaluate(tmp_path / "results", tables).left_out.seen == 4
-    shutil.rmtree(model)
-    assert "no longer at" in " ".join(dermray.evaluate(tmp_path / "results", tables).notes)
+    moved = shutil.move(model, tmp_path / "moved")
+    with pytest.raises(UserError, match="has moved"):
+        dermray.evaluate(tmp_path / "results", tables)
+    assert not dermray.score(tmp_path / "images", moved, tmp_path / "results", views=1).scored
+    assert dermray.evaluate(tmp_path / "results", tables).left_out.seen == 4
 
 
 def test_training_images_count_only_when_asked_for_and_with_a_warning(judge, tmp_path):

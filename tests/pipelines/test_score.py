@@ -171,6 +171,20 @@ def test_changed_metadata_is_rescored_and_absent_metadata_is_kept(score, tmp_pat
     assert stored(tmp_path / "out")["age"].tolist()[:3] == [35, 40, 50]
 
 
+def test_another_photo_under_an_old_name_is_not_the_old_patients(archive, score, tmp_path, capsys):
+    table = tmp_path / "metadata.csv"
+    table.write_text("image,patient_id\ndrawn_0000_0,p1\ndrawn_0000_1,p2\nuploading,p3\n")
+    (archive / "uploading.jpg").touch()
+    score(metadata=table)
+    for name in ("drawn_0000_0.jpg", "uploading.jpg"):
+        shutil.copy(archive / "drawn_0002_0.jpg", archive / name)
+    os.utime(archive / "drawn_0000_1.jpg", (1, 1))
+    assert score().scored == 3
+    patients = stored(tmp_path / "out")["patient_id"].dropna().to_dict()
+    assert patients == {"drawn_0000_1.jpg": "p2", "uploading.jpg": "p3"}
+    assert "metadata of 1 replaced file, such as drawn_0000_0.jpg" in capsys.readouterr().err
+
+
 def test_each_table_changes_only_its_own_fields_of_its_own_images(score, tmp_path):
     ages, sexes = tmp_path / "ages.csv", tmp_path / "sexes.csv"
     ages.write_text("image,age\ndrawn_0000_0,30\ndrawn_0000_1,40\ndrawn_0001_0,50\n")
@@ -289,6 +303,8 @@ def test_the_exit_status_tells_a_mistake_from_a_bad_archive(archive, tiny_model,
     arguments = "score", archive, "--model", tiny_model, "--out", tmp_path / "out"
     assert run_dermray(*arguments).returncode == 0
     assert run_dermray(*arguments, "--max-errors", "0.1").returncode == 3
+    (archive / "tonights-only.jpg").touch()
+    assert [run_dermray(*arguments).returncode for _ in range(2)] == [3, 0]
 
 
 @pytest.mark.ray

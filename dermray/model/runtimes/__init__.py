@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Literal, NamedTuple, Protocol, get_args
+from typing import Literal, NamedTuple, Protocol, cast, get_args
 
 import numpy as np
 from PIL import Image
@@ -52,6 +52,12 @@ class Backend:
     def __str__(self) -> str:
         library = "OpenVINO" if self.runtime == "openvino" else "torch"
         return f"{library} on {self.device.upper()} at {self.precision}"
+
+    def on_this_machine(self, model: Model) -> "Backend":
+        """A worker's processor need not be its driver's. Without bf16 it takes fp32."""
+        if self.device != "cpu" or self.precision == "fp32":
+            return self
+        return choose_backend(model, cast(RuntimeName, self.runtime), "auto", "cpu", self.precision)
 
     def start(self, model: Model, backbone: BackboneSpec, threads: int) -> Runtime:
         if self.runtime == "openvino":

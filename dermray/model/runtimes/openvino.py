@@ -34,11 +34,9 @@ def precisions() -> list[str]:
 
 
 def compile_settings(precision: str, threads: int) -> dict[str, str | int]:
-    # A worker may lack the bf16 of the driver that chose it, and emulating it is slow.
-    in_bf16 = precision == "bf16" and "bf16" in precisions()
     return {
         "PERFORMANCE_HINT": "THROUGHPUT",
-        "INFERENCE_PRECISION_HINT": "bf16" if in_bf16 else "f32",
+        "INFERENCE_PRECISION_HINT": "bf16" if precision == "bf16" else "f32",
         "INFERENCE_NUM_THREADS": threads,
         "NUM_STREAMS": threads,
         # Several workers on one machine would all pin themselves to the same cores.
