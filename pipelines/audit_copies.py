@@ -13,6 +13,8 @@ ORIENTATIONS = 8  # bit 0 mirrors left to right, bit 1 top to bottom, and bit 2 
 DETAIL_SIDE = 48
 SAME_PICTURE = 0.65  # the least correlation of fine detail
 
+# On smooth skin a like outline can make up that much alone, so the signs must correlate too.
+_SAME_SIGNS = 0.35
 _MAX_BITS = 8  # of 64, by which a copy's hash may differ. Up to 5 are sure to be looked up
 _BAND = 21  # bits
 _CROWD = 32  # hashes compared in one bucket, so that ten thousand blank frames cost no more
@@ -63,6 +65,7 @@ def correlations(details: np.ndarray, pairs: np.ndarray) -> np.ndarray:
             a, b = ((d * known).reshape(-1, DETAIL_SIDE**2).astype("f4") for d in (first, second))
             spread = np.sqrt(np.vecdot(a, a) * np.vecdot(b, b))
             enough = known.sum(axis=(1, 2)) > DETAIL_SIDE**2 / 10
+            enough &= np.vecdot(np.sign(a), np.sign(b)) > _SAME_SIGNS * known.sum(axis=(1, 2))
             found[some] = enough * np.vecdot(a, b) / np.maximum(spread, 1)
     return found
 

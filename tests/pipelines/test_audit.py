@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from dermray import UserError, audit
 from dermray.__main__ import app
+from dermray.data.synthetic import KINDS, draw_lesion
 from dermray.data.thumbnails import as_jpeg, perceptual_hash, shrink
 from dermray.model.folder import sha256
 from dermray.pipelines import audit_copies
@@ -78,6 +79,13 @@ def test_resized_recompressed_flipped_and_turned_copies_are_found_and_no_others(
     photos |= {f"alike{n}": photo(100 + n, shape_seed=0, vignette=vignette) for n in range(4)}
     found = audit(scored(tmp_path, photos).results)
     assert names(found.near_identical) == {(f"o{n}", f"c{n}") for n in range(len(changes))}
+
+
+def test_two_lesions_of_like_outline_on_smooth_skin_are_no_pair(tmp_path):
+    kinds = list(KINDS)
+    photos = {"a": draw_lesion(kinds[0], 31), "b": draw_lesion(kinds[1], 82)}
+    photos["copy"] = photos["a"].transpose(T.FLIP_LEFT_RIGHT)
+    assert names(audit(scored(tmp_path, photos).results).near_identical) == {("a", "copy")}
 
 
 def test_hashes_within_five_bits_are_proposed_and_strangers_are_not():
