@@ -1,7 +1,9 @@
 """The model card and the training curves."""
 
 import io
+import re
 from collections.abc import Sequence
+from pathlib import PurePath
 
 import numpy as np
 import pyarrow as pa
@@ -10,18 +12,24 @@ from matplotlib.ticker import MaxNLocator
 
 import dermray
 from dermray import metrics
+from dermray.console import counted
 from dermray.data import SPLITS
 from dermray.data.diagnoses import display_name
+from dermray.model.folder import Model
+from dermray.model.spec import ModelSpec
 from dermray.training.examples import UNLABELLED, Examples
 from dermray.training.fit import Outcome
 from dermray.training.job import Epoch
 from dermray.training.recipe import Recipe
 
 CURVES_FILE = "curves.png"
-NOTICE = "For research and data curation. This is not a medical device."
+CURVES_LINK = f"![Training curves]({CURVES_FILE})"
+_NOTICE = "For research and data curation. This is not a medical device."
 
 
-def held_out_figures(scored: pa.Table, rows: np.ndarray, examples: Examples) -> dict[str, float]:
+def held_out_figures(
+    scored: pa.Table, rows: np.ndarray, examples: Examples, recipe: Recipe
+) -> dict[str, float]:
     """Figures from the RESULTS rows of these examples, less any that a parent model had seen."""
     usable = (np.array(scored["split"]) == "test") & (np.array(scored["status"]) == "ok")
 
@@ -35,7 +43,9 @@ def held_out_figures(scored: pa.Table, rows: np.ndarray, examples: Examples) -> 
         figures["BMCA"] = metrics.bmca(labels, probabilities)
         figures["mean AUC"] = metrics.mean_auc(labels, probabilities)
         figures["top-1"] = metrics.top_k(labels, probabilities, 1)
-        figures["calibration error"] = metrics.calibration_error(labels, probabilities)
+        figures["calibration error"] = metrics.calibration_error(
+            labels, probabilities, balanced=recipe.prior == "uniform"
+        )
     if (tagged := usable & examples.tagged[rows]).any():
         truth = examples.tag_truth[rows][tagged]
         switched_on = scored["tags"].filter(pa.array(tagged)).to_pylist()
@@ -70,14 +80,15 @@ def model_card(
     ]
     sections = [
         f"# dermray model {spec.fingerprint}",
-        NOTICE,
+        _NOTICE,
         f"`{recipe.backbone}` at {recipe.image_size} pixels, trained by dermray "
         f"{dermray.__version__}{' on ' + spec.photos if spec.photos else ''}. It takes {inputs}. "
         f"Epoch {best.number} of {len(history)} was kept, from {history[-1].minutes:.1f} minutes "
         f"of training{halfway}. `recipe.json` has every setting.",
+        recipe.init and f"It began from `{PurePath(recipe.init).name}`, whose licence applies too.",
         recipe.notes,
         "## Data",
-        "No patient, lesion or file is in more than one split.",
+        split_caveat(examples) or "No patient, lesion or file is in more than one split.",
         _table(["", *SPLITS], data),
         "## Figures",
         f"On the test split, which chose nothing, {how}. They hold only for photos "
@@ -85,24 +96,51 @@ def model_card(
         if figures
         else "There was no test image that it had not seen.",
         _table(["figure", "value"], [(name, f"{value:.3f}") for name, value in figures.items()]),
-        f"![Training curves]({CURVES_FILE})",
+        CURVES_LINK,
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
 
 
-def curves(history: Sequence[Epoch]) -> bytes:
+def ensemble_card(spec: ModelSpec, summary: str, members: Sequence[Model]) -> str:
+    """With its members' cards, as their data and licences are its own."""
+    sections = [f"# dermray ensemble {spec.fingerprint}", _NOTICE, summary]
+    for member in members:
+        card = member.card() or f"# dermray model {member.spec.fingerprint}"
+        paragraphs = re.sub(r"^#", "##", card.strip(), flags=re.MULTILINE).split("\n\n")
+        sections += [text for text in paragraphs if text not in (_NOTICE, CURVES_LINK)]
+    return "\n\n".join(sections) + "\n"
+
+
+def split_caveat(examples: Examples) -> str | None:
+    patients = examples.listing["patient_id"].is_null().to_numpy()
+    if not (unknown := int((patients & (examples.lesions < 0)).sum())):
+        return None
+    return (
+        f"No lesion or patient id is known for {counted(unknown, 'image')}. If some show the same "
+        "lesion, the split may part them and the figures flatter: give the ids with --metadata."
+    )
+
+
+def curves(*histories: Sequence[Epoch]) -> bytes:
+    """Of one run, or of each fold."""
     figure = Figure(figsize=(9, 3.2), layout="constrained")
     losses, scores = figure.subplots(1, 2)
-    numbers = [epoch.number for epoch in history]
-    losses.plot(numbers, [epoch.training_loss for epoch in history], ".-", label="training")
-    losses.plot(numbers, [epoch.validation_loss for epoch in history], ".-", label="validation")
-    for name in history[0].figures:
-        scores.plot(numbers, [epoch.figures[name] for epoch in history], ".-", label=name)
+    for history in histories:
+        numbers = [epoch.number for epoch in history]
+        losses.plot(numbers, [epoch.training_loss for epoch in history], "C0.-", label="training")
+        losses.plot(
+            numbers, [epoch.validation_loss for epoch in history], "C1.-", label="validation"
+        )
+        for colour, name in enumerate(history[0].figures):
+            values = [epoch.figures[name] for epoch in history]
+            scores.plot(numbers, values, f"C{colour}.-", label=name)
     for axes, title in [(losses, "Loss"), (scores, "Validation, one view")]:
         axes.set(title=title, xlabel="epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False)
+        axes.legend(
+            handles=list({line.get_label(): line for line in axes.lines}.values()), frameon=False
+        )
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=90)
     return buffer.getvalue()

@@ -10,8 +10,9 @@ from dermray.errors import UserError
 from dermray.model.folder import CARD_FILE, Model, ModelSource, model_name, open_model, sha256
 from dermray.model.membership import Membership
 from dermray.model.spec import ModelSpec, StoppingRule, TagThreshold
+from dermray.model.views import View
 from dermray.storage import Location
-from dermray.training.card import NOTICE
+from dermray.training.card import ensemble_card
 from dermray.training.run_folder import require_empty
 
 
@@ -23,11 +24,11 @@ def ensemble(models: Sequence[ModelSource], out: str | os.PathLike[str]) -> Mode
     opened = [open_model(model) for model in models]
     first = opened[0].spec
     for source, model in zip(models, opened, strict=True):
-        for kind in ("classes", "tags", "views"):
-            if (own := getattr(model.spec, kind)) != getattr(first, kind):
-                shown = "" if kind == "views" else f": {own} against {getattr(first, kind)}"
+        for kind in ("classes", "tags"):
+            if (own := getattr(model.spec, kind)) != (wanted := getattr(first, kind)):
                 raise UserError(
-                    f"{model_name(source)} has other {kind} than the first model{shown}."
+                    f"{model_name(source)} has other {kind} than the first model: "
+                    f"{own} against {wanted}."
                 )
     joined = join(opened)
     joined.save(folder)
@@ -41,6 +42,7 @@ def join(models: Sequence[Model], summary: str = "") -> Model:
     spec = specs[0].model_copy(
         update={
             "members": tuple(member for spec in specs for member in spec.members),
+            "views": min((spec.views for spec in specs), key=_orientations),
             "tag_threshold": _mean_threshold(specs),
             "stopping": _most_careful_rule(specs),
         }
@@ -48,14 +50,13 @@ def join(models: Sequence[Model], summary: str = "") -> Model:
     if seen := [Membership.unpack(m.read(spec.split_file)) for m in models if m.spec.split_sha256]:
         files[spec.split_file] = Membership.union(seen).pack()
         spec.split_sha256 = sha256(files[spec.split_file])
-    members = "\n".join(
-        f"- `{m.backbone.name}` at {m.backbone.image_size} pixels, from model {one.fingerprint}"
-        for one in specs
-        for m in one.members
-    )
     summary = summary or "It has no figures of its own until `dermray evaluate` measures them."
-    card = f"# dermray ensemble {spec.fingerprint}\n\n{NOTICE}\n\n{members}\n\n{summary}\n"
-    return Model(spec, held=files | {CARD_FILE: card.encode()})
+    return Model(spec, held=files | {CARD_FILE: ensemble_card(spec, summary, models).encode()})
+
+
+def _orientations(views: Sequence[View]) -> int:
+    """A member that was trained on upright photos must not be shown turned ones."""
+    return len({(view.angle, view.flip) for view in views})
 
 
 def _mean_threshold(specs: Sequence[ModelSpec]) -> TagThreshold | None:

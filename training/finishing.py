@@ -12,6 +12,7 @@ from dermray.training.stopping import MIN_STOPPING_IMAGES
 _MOST_IMAGES = 1500
 _FEWEST_TRAIN_IMAGES = 500
 _TYPICAL_AUTO_VIEWS = 4
+_STRETCH = 2  # of the affordable views, for the sake of the stopping rule
 
 
 class Finishing(NamedTuple):
@@ -33,6 +34,7 @@ def plan_finishing(examples: Examples, affordable_views: float) -> Finishing:
     train, later = min(train, _FEWEST_TRAIN_IMAGES), FULL_VIEWS - 1
     views = validation + train + sampled + test
     # Even a short run fits the rule if it can, as every later use of the model gains by it.
-    least = MIN_STOPPING_IMAGES if sampled >= MIN_STOPPING_IMAGES else 0
+    fits = views + later * MIN_STOPPING_IMAGES <= _STRETCH * affordable_views
+    least = MIN_STOPPING_IMAGES if fits and sampled >= MIN_STOPPING_IMAGES else 0
     thorough = int(np.clip((affordable_views - views) / later, least, sampled))
     return Finishing(train, sampled, thorough, 1, views + later * thorough)

@@ -40,13 +40,14 @@ class Outcome:
 
 def fit(job: Job, device: torch.device, report: Report) -> Outcome | None:
     """The outcome on the first worker, and None on the others."""
-    loop = Loop(job, device, report)
-    report(f"Training {job.recipe.backbone} on {device.type.upper()} at {loop.precision}.")
+    loop, recipe = Loop(job, device, report), job.recipe
+    report(f"Training {recipe.backbone} on {device.type.upper()} at {loop.precision}.")
     loop.run()
     if loop.rank > 0:
         return None
-    backbone, weights = pack(loop.network.backbone, loop.backbone_spec, job.recipe.compact)
-    spec = ModelSpec(members=(Member(backbone=backbone),), views=standard_views())
+    backbone, weights = pack(loop.network.backbone, loop.backbone_spec, recipe.compact)
+    views = standard_views(recipe.rotation != "none", recipe.flips, recipe.min_scale)
+    spec = ModelSpec(members=(Member(backbone=backbone),), views=views)
     bare = Model(spec, held={backbone.weights_file: weights})
 
     # From here on the stored weights run as they will for users, so what is fitted holds for them.

@@ -13,6 +13,7 @@ from dermray.model.backbone import Backbone
 from dermray.model.folder import Model
 from dermray.model.head import Head, unpack_head
 from dermray.model.metadata import MetadataEncoding
+from dermray.model.spec import ModelSpec
 from dermray.model.weights import load_backbone
 from dermray.training.examples import Examples
 from dermray.training.recipe import Recipe
@@ -38,7 +39,7 @@ class Network(nn.Module):
             frequencies = torch.from_numpy(examples.tag_frequencies())
             self.output.bias[len(examples.classes) :] = frequencies.logit()
             if parent:
-                self._inherit(parent, examples)
+                self._inherit(parent, examples, encoding)
         if recipe.pretrained or parent:
             layers = self.layers()
             for layer in layers[: round(recipe.frozen * len(layers))]:
@@ -72,13 +73,12 @@ class Network(nn.Module):
         return {name: value.to("cpu", copy=True) for name, value in self.state_dict().items()}
 
     def average_with(self, weights: dict[str, Tensor]) -> None:
-        """Move halfway to `weights` in what a parent hands down: its backbone and classes."""
+        """Move halfway back to what a parent handed down, but for the outputs that it lacked."""
+        halves = 0.5 * weights["output.weight"].any(dim=1)
+        shares = {"output.weight": halves[:, None], "output.bias": halves}
         for name, own in self.state_dict().items():
-            if name.startswith("backbone.") and own.is_floating_point():
-                own.lerp_(weights[name].to(own), 0.5)
-            elif name == "output.weight":
-                inherited = weights[name][:, :-_HIDDEN].to(own)
-                own[:, :-_HIDDEN].lerp_(inherited, 0.5 * inherited.any(dim=1, keepdim=True))
+            if own.is_floating_point():
+                own.lerp_(weights[name].to(own), shares.get(name, torch.tensor(0.5)).to(own))
 
     def head(self) -> Head:
         def array(tensor: Tensor) -> np.ndarray:
@@ -93,8 +93,8 @@ class Network(nn.Module):
             array(self.output.bias),
         )
 
-    def _inherit(self, parent: Model, examples: Examples) -> None:
-        """Take the parent's backbone, and its weights for the classes that it knew already."""
+    def _inherit(self, parent: Model, examples: Examples, encoding: MetadataEncoding) -> None:
+        """Take the parent's backbone, and its head for the classes and tags that it knew."""
         from timm.models.vision_transformer import checkpoint_filter_fn
 
         member, net = parent.spec.members[0], self.backbone.net
@@ -109,9 +109,24 @@ class Network(nn.Module):
         ):
             weights = checkpoint_filter_fn(weights, net)  # resamples the position embedding
         net.load_state_dict(weights)
-        if parent.spec.classes and examples.classes:
-            head, _ = unpack_head(parent.read(member.head_file))
-            matches = map_to_classes(pd.Series(examples.classes), parent.spec.classes).dropna()
-            for index, name in matches.items():
-                row = head.image_weight[parent.spec.classes.index(name)]
-                self.output.weight[index, : self.backbone.width] = torch.tensor(row)
+        if not parent.spec.predicts:
+            return
+        head, _ = unpack_head(parent.read(member.head_file))
+        ours, theirs = _shared_outputs(examples, parent.spec)
+        self.output.weight[ours, :-_HIDDEN] = torch.tensor(head.image_weight[theirs])
+        self.output.bias[ours] = torch.tensor(head.bias[theirs])
+        if member.metadata == encoding:
+            self.hidden.weight.copy_(torch.tensor(head.hidden_weight))
+            self.hidden.bias.copy_(torch.tensor(head.hidden_bias))
+            self.output.weight[ours, -_HIDDEN:] = torch.tensor(head.metadata_weight[theirs])
+
+
+def _shared_outputs(examples: Examples, parent: ModelSpec) -> tuple[list[int], list[int]]:
+    """The places of the classes and tags that both models have: ours, and then the parent's."""
+    places = np.full(len(examples.classes), -1)
+    if examples.classes and parent.classes:
+        names = map_to_classes(pd.Series(examples.classes), parent.classes)
+        places = pd.Index(parent.classes).get_indexer(names)
+    tags = pd.Index(parent.tags).get_indexer(list(examples.tags))
+    places = np.append(places, np.where(tags < 0, -1, tags + len(parent.classes)))
+    return np.flatnonzero(places >= 0).tolist(), places[places >= 0].tolist()

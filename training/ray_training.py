@@ -28,7 +28,7 @@ from dermray.training.job import Epoch, Event, Job, Progress, Report
 _RESTARTS = 3  # after a lost worker or node, from the last checkpoint
 _SECONDS_BETWEEN_PROGRESS = 1
 # glibc would hand each step's activations back to the kernel, and fault them in again.
-_KEEP_FREED_MEMORY = {
+_KEEP_FREED_ACTIVATIONS = {
     "MALLOC_ARENA_MAX": "1",
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(8 << 30),
@@ -56,7 +56,7 @@ def fit_on_ray(job: Job, workers: int | None, report: Report) -> Outcome:
     require_visible([job.out, *(file.location for file in job.examples.files)])
     share: Any = scaling.resources_per_worker
     threads = max(1, share["CPU"])
-    variables = _KEEP_FREED_MEMORY | {"OMP_NUM_THREADS": str(threads)}
+    variables = _KEEP_FREED_ACTIVATIONS | {"OMP_NUM_THREADS": str(threads)}
     if not has_cluster() and os.uname().sysname == "Linux":
         variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     # A lone worker needs no process group, nor the port that one would open.

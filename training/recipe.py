@@ -11,12 +11,12 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 
 from dermray.errors import UserError, suggestion
+from dermray.model.backbone import has_layer_norm
 from dermray.storage import Location
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 Amount = Annotated[float, Field(ge=0)]
 
-_TRANSFORMERS = ("vit_", "test_vit", "deit", "beit", "eva", "swin", "hiera")
 _SHIPPED = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.toml"))}
 
 
@@ -106,7 +106,7 @@ def resolve_recipe(
     # A recipe's own size and colour are meant for the model that it names, but for no other.
     settings = settings | inherited if "init" in overrides else inherited | settings
     chosen = _validate(name, settings | dict(overrides))
-    if not chosen.backbone.startswith(_TRANSFORMERS):
+    if not has_layer_norm(chosen.backbone):
         settings |= sections["convolutional"]
     if not chosen.pretrained and not chosen.init:
         settings |= sections["scratch"]
@@ -121,7 +121,9 @@ def _inherited(init: Any) -> dict[str, Any]:
         return {}
     members = open_model(init).spec.members
     if len(members) > 1:
-        raise UserError(f"init={init} is an ensemble. Name one of its members.")
+        raise UserError(
+            f"init={init} is an ensemble, or comes from folds. Name a model of one network."
+        )
     spec = members[0].backbone
     return {
         "backbone": spec.name,

@@ -23,7 +23,15 @@ from dermray.model.runtimes import local_device
 from dermray.model.spec import fingerprint
 from dermray.results import ResultsManifest, write_results
 from dermray.storage import Location
-from dermray.training.card import CURVES_FILE, curves, figures_line, held_out_figures, model_card
+from dermray.training.card import (
+    CURVES_FILE,
+    CURVES_LINK,
+    curves,
+    figures_line,
+    held_out_figures,
+    model_card,
+    split_caveat,
+)
 from dermray.training.display import shown_events
 from dermray.training.ensemble import join
 from dermray.training.examples import Examples, usable_cases
@@ -81,12 +89,14 @@ def train(
         stack.callback(cache.clear)
         cases = usable_cases(images, tables, chosen, cache)
         splits = choose_splits(cases, chosen, parent)
-        folds = [Examples.of(images, cases, split) for split in splits]
+        folds = [Examples.of(images, cases.loc[split.index], split) for split in splits]
         data = fingerprint([fold.fingerprint() for fold in folds])
         folder.claim(chosen, fingerprint(data, parent.spec.fingerprint) if parent else data)
         if folder.is_finished:
             say(f"{out} holds this model already.")
             return open_model(folder.location)
+        if caveat := split_caveat(folds[0]):
+            say(caveat)
         if engine == "ray":
             stack.enter_context(ray_session())
         run = _Run(chosen, parent, folder, cache, engine, workers, started)
@@ -141,7 +151,7 @@ class _Run:
             Job(recipe, examples, self.cache, self.parent, out, checkpoint, self._deadline(fold))
         )
 
-        figures = held_out_figures(outcome.test_rows, examples.rows("test"), examples)
+        figures = held_out_figures(outcome.test_rows, examples.rows("test"), examples, recipe)
         if figures:
             unseen = outcome.test_rows["split"].to_pylist().count("test")
             hurried = " at one view" if outcome.views == 1 else ""
@@ -162,9 +172,9 @@ class _Run:
         scored = pa.concat_tables(outcome.test_rows for outcome in outcomes)
         rows = np.concatenate([fold.rows("test") for fold in folds])
         scored = _with_unique_paths(scored, folds[0].listing["source"].take(rows).to_pylist())
-        figures = held_out_figures(scored, rows, folds[0])
+        figures = held_out_figures(scored, rows, folds[0], self.recipe)
         line = f"Out of fold, {len(rows):,} images: {figures_line(figures)}"
-        model = join(models, f"{line}.")
+        model = join(models, f"{line}.\n\n{CURVES_LINK}")
         settings = ResultsManifest(
             model=model.spec,
             model_name=str(self.folder.location),
@@ -175,14 +185,16 @@ class _Run:
         with write_results(results, settings) as writer:
             writer.add(scored)
         say(f"{line}. Their predictions are in {results}")
-        return model
+        picture = curves(*(outcome.history for outcome in outcomes))
+        return replace(model, held={**model.held, CURVES_FILE: picture})
 
     def _deadline(self, fold: int) -> float | None:
-        """Each fold keeps half of its time, however long reading a large archive has taken."""
+        """A fold has half of its share at least, however long reading took, and all at most."""
         if not self.recipe.minutes:
             return None
         seconds = 60 * self.recipe.minutes / (self.recipe.folds or 1)
-        return max(self.started + fold * seconds, time.time() + seconds / 2)
+        now = time.time()
+        return float(np.clip(self.started + fold * seconds, now + seconds / 2, now + seconds))
 
     def _execute(self, job: Job) -> Outcome:
         with shown_events() as report:

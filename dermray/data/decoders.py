@@ -18,7 +18,7 @@ from dermray.errors import ImageError, StorageError
 PATIENCE_SECONDS = 30
 _SECONDS_A_MEGAPIXEL = 2
 # glibc would hand each photo's pixels back to the kernel, and fault them in again.
-_KEEP_FREED_MEMORY = {
+_KEEP_FREED_PIXELS = {
     "MALLOC_MMAP_THRESHOLD_": str(8 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(16 << 20),
 }
@@ -61,7 +61,7 @@ class _Child:
             arguments = [str(child_end.fileno()), str(PATIENCE_SECONDS)]
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, *arguments],
-                env=_KEEP_FREED_MEMORY
+                env=_KEEP_FREED_PIXELS
                 | dict(os.environ, PYTHONPATH=os.pathsep.join(map(str, sys.path))),
                 stdin=subprocess.DEVNULL,
                 pass_fds=[child_end.fileno()],

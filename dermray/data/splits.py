@@ -126,15 +126,21 @@ def split_cases(
 def fold_splits(
     cases: pd.DataFrame, folds: int, *, validation: float = 0.1, seed: int = 0
 ) -> list[pd.Series]:
-    """One split for each fold. Each image is "test" in exactly one of them."""
+    """One split for each fold. Each image is "test" in exactly one of them.
+
+    The user's own test split is in none, nor is anything of the same patient, lesion or file.
+    """
+    if "split" in cases and (is_test := _ranks(cases["split"]).to_numpy() == _TEST).any():
+        of_image = group_ids(cases)
+        is_test = np.isin(of_image, of_image[is_test])
+        say(f"Keeping your test split out of the folds: {counted(is_test.sum(), 'image')}.")
+        cases = cases[~is_test]
     groups = _Groups(cases, seed)
     if not 2 <= folds <= len(groups.sizes):
         raise UserError(
             f"folds={folds} must be from 2 to {len(groups.sizes)}, the number of separate "
             "patients or lesions."
         )
-    if "split" in cases and (freed := int((cases["split"] == "test").sum())):
-        say(f"folds replaces your test split, so {counted(freed, 'image')} of it will train too.")
     # Largest first, each group joins the fold that has least of its class, then least in all.
     fold_of = np.empty(len(groups.sizes), int)
     by_stratum = [[0] * folds for _ in range(groups.strata.max() + 1)]

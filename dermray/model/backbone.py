@@ -1,5 +1,6 @@
 """Any timm network, or torchvision's AlexNet, as a map from pixels to features."""
 
+import re
 from typing import Any
 
 import timm
@@ -92,6 +93,13 @@ def pretrained_config(name: str) -> dict[str, Any]:
     return config.to_dict()
 
 
+def has_layer_norm(name: str) -> bool:
+    """True of transformers and of ConvNeXt, which need far gentler rates than other networks."""
+    with torch.device("meta"):
+        layers = _create(name, None, False, {}).modules()
+    return any(re.match("LayerNorm|RmsNorm", type(layer).__name__) for layer in layers)
+
+
 def hub_weights(name: str) -> str | None:
     """The path of a backbone's published weights. The hub is asked only if they are not here."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
@@ -124,7 +132,7 @@ def fetch_weights(name: str) -> None:
 def _create(name: str, image_size: int | None, pretrained: bool, options: dict[str, Any]) -> Any:
     if name == ALEXNET:
         return _AlexNet(pretrained)
-    if image_size and pretrained_config(name).get("fixed_input_size"):
+    if pretrained_config(name).get("fixed_input_size") and image_size:
         options["img_size"] = image_size
     if pretrained and (file := hub_weights(name)):
         options["pretrained_cfg_overlay"] = {"file": file, "custom_load": False}

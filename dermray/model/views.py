@@ -14,6 +14,7 @@ MAX_VIEWS = 64
 FULL_VIEWS = 10  # the paper's count, against which fewer views are judged
 LONG_SIDE = 1024  # the paper's working size
 _SMALLEST_TEST_SCALE = 0.75
+_ORIENTATIONS = [(0, 0), (180, 0), (90, 1), (270, 1), (90, 0), (270, 0), (0, 1), (180, 1)]
 
 _QUARTER_TURNS = {
     90.0: Image.Transpose.ROTATE_90,
@@ -49,15 +50,20 @@ class View(NamedTuple):
         return np.vstack([np.column_stack([linear, offset]), [0, 0, 1]])
 
 
-def standard_views() -> tuple[View, ...]:
-    """The fixed test sequence. Any prefix of it spreads evenly over crops and orientations."""
-    orientations = [(0, 0), (180, 0), (90, 1), (270, 1), (90, 0), (270, 0), (0, 1), (180, 1)]
-    views = [View()]
+def standard_views(
+    turns: bool = True, flips: bool = True, min_scale: float = 0
+) -> tuple[View, ...]:
+    """The fixed test sequence. Any prefix of it spreads evenly over crops and orientations.
+
+    The arguments keep it to the kinds of view that a network was trained on.
+    """
+    orientations = [(a, f) for a, f in _ORIENTATIONS if (turns or not a) and (flips or not f)]
+    views, min_scale = [View()], max(min_scale, _SMALLEST_TEST_SCALE)
     for index in range(1, MAX_VIEWS):
         angle, flip = orientations[index % len(orientations)]
         views.append(
             View(
-                scale=round(1 - (1 - _SMALLEST_TEST_SCALE) * _halton(index, 3), 3),
+                scale=round(1 - (1 - min_scale) * _halton(index, 3), 3),
                 shift_x=round(math.cos(math.pi * _halton(index + 1, 2)), 3),
                 shift_y=round(math.cos(math.pi * _halton(index + 1, 5)), 3),
                 angle=float(angle),

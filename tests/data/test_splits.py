@@ -162,6 +162,11 @@ def test_folds_share_each_class_evenly():
         fold_splits(cases, 51, validation=0.1, seed=0)
 
 
+def test_folds_leave_out_the_users_test_split_with_its_lesions():
+    cases = frame(label="xxyyxy", lesion_id="abcdde", split=["train"] * 4 + ["test", None])
+    assert [list(split.index) for split in fold_splits(cases, 2)] == [[0, 10, 20, 50]] * 2
+
+
 def maybe(most):
     return st.none() | st.integers(0, most).map(str)
 

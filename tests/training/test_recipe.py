@@ -36,6 +36,19 @@ def test_on_a_gpu_the_default_asks_no_convolutional_network_to_skip_blocks():
     assert resolve_recipe("fast", {"backbone": "densenet121"}, gpu=True).drop_path == 0
 
 
+@pytest.mark.parametrize(
+    ("backbone", "rate"),
+    [
+        ("alexnet", 1e-3),
+        ("efficientnet_b0", 1e-3),
+        ("convnext_atto", 7e-5),
+        ("tiny_vit_5m_224", 7e-5),
+    ],
+)
+def test_only_networks_without_layer_norm_get_the_high_rate(backbone, rate):
+    assert resolve_recipe("fast", {"backbone": backbone}).learning_rate == rate
+
+
 def test_a_models_resolved_recipe_can_be_used_again(tiny_model):
     assert resolve_recipe(tiny_model / "recipe.json", {}).backbone == "test_resnet"
 

@@ -1,4 +1,6 @@
+import os
 import shutil
+import signal
 import time
 from itertools import product
 from types import SimpleNamespace
@@ -6,12 +8,12 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
-import safetensors.numpy
 
 import dermray
 from dermray.cluster import Resources
 from dermray.data.synthetic import KINDS, draw_lesion
 from dermray.model.folder import open_model
+from dermray.model.head import unpack_head
 from dermray.training import loop
 from dermray.training.finishing import plan_finishing
 from tests.conftest import TINY
@@ -32,8 +34,12 @@ def train(lesions, tmp_path):
     return run
 
 
+def head_of(model):
+    return unpack_head(model.read(model.spec.members[0].head_file))[0]
+
+
 def head_weights(model):
-    return safetensors.numpy.load(model.read(model.spec.members[0].head_file))["image_weight"]
+    return head_of(model).image_weight
 
 
 def test_folders_are_classes_and_bad_files_are_listed_and_left_out(tmp_path, capsys):
@@ -42,9 +48,15 @@ def test_folders_are_classes_and_bad_files_are_listed_and_left_out(tmp_path, cap
         for lesion in range(8):
             draw_lesion(kind, lesion).save(tmp_path / "photos" / kind / f"{lesion}.png")
     (tmp_path / "photos/nevus/cut.png").write_bytes(b"\x89PNG")
-    model = dermray.train(tmp_path / "photos", tmp_path / "model", settings=SHORT, engine="local")
-    assert model.spec.classes == ("melanoma", "nevus")
-    assert "nevus/cut.png: " in capsys.readouterr().err
+    (tmp_path / "map.csv").write_text("name,merged_into\nnevus,mole\n")
+    tables = dermray.Tables(label_map=tmp_path / "map.csv")
+    model = dermray.train(
+        tmp_path / "photos", tmp_path / "model", tables, settings=SHORT, engine="local"
+    )
+    assert model.spec.classes == ("melanoma", "mole")
+    said = capsys.readouterr().err
+    assert "nevus/cut.png: " in said
+    assert all("No lesion or patient id is known for 16" in text for text in (said, model.card()))
     assert {"README.md", "curves.png", "recipe.json"} < {
         f.name for f in (tmp_path / "model").iterdir()
     }
@@ -74,6 +86,8 @@ def test_each_papers_recipe_runs_with_its_own_network(lesions, tmp_path, recipe)
     )
     assert len(model.spec.tags or model.spec.classes) == 3
     assert model.spec.embedding_width == {"4": 1792, "3": 1536, "s": 4096}[recipe[-1]]
+    turns = {view.angle for view in model.spec.views}
+    assert turns == ({0} if recipe.startswith("atlas") else {0, 90, 180, 270})
 
 
 def test_an_interrupted_run_resumes_to_the_same_model_but_only_with_the_same_settings(
@@ -129,10 +143,11 @@ def test_a_time_budget_ends_a_schedule_that_epochs_would_not(train):
     [
         (10_000, (1500, 500, 500, "auto", 500 + 1500 + 5000 + 4 * 600)),
         (4_800, (500, 500, 300, 1, 4_800)),
-        (0, (500, 500, 200, 1, 3_900)),
+        (2_000, (500, 500, 200, 1, 3_900)),
+        (1_000, (500, 500, 0, 1, 2_100)),
     ],
 )
-def test_finishing_is_cut_to_the_budget_but_still_fits_the_stopping_rule(affordable, expected):
+def test_finishing_is_cut_to_the_budget_but_stretches_for_the_stopping_rule(affordable, expected):
     sizes = {"train": 4000, "validation": 500, "test": 600}
     examples = SimpleNamespace(rows=lambda split: range(sizes[split]))
     assert plan_finishing(examples, affordable) == expected
@@ -201,6 +216,31 @@ def test_a_mistake_that_only_one_worker_meets_ends_the_run(train, monkeypatch):
         train(engine="ray", workers=2)
 
 
+@pytest.mark.ray
+def test_a_killed_worker_goes_on_from_its_checkpoint(train, monkeypatch, capsys):
+    from dermray.training import ray_training
+
+    work = ray_training._work
+
+    def work_until_killed(job, events, endings):
+        from dermray.training import loop
+
+        save, loop.CHECKPOINT_SECONDS = loop.Loop._save, 0
+
+        def save_then_die(self):
+            save(self)
+            if self._state.step == 8:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        loop.Loop._save = save_then_die
+        work(job, events, endings)
+
+    monkeypatch.setattr(ray_training, "_work", work_until_killed)
+    resumed, expected = train(engine="ray"), train("whole")
+    assert "Resuming at step 8," in capsys.readouterr().err
+    assert head_weights(resumed) == pytest.approx(head_weights(expected), abs=1e-4)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -237,10 +277,32 @@ def test_folds_resume_to_one_row_for_each_image_of_sources_with_the_same_names(t
 
 
 def test_folds_give_each_image_one_prediction_from_a_model_that_never_saw_it(train, tmp_path):
-    model = train(folds=3, epochs=1)
+    model = train(folds=3, epochs=1, notes="Ours alone.")
+    assert (model.card().count("Ours alone."), model.card().count("curves.png")) == (3, 1)
+    assert (tmp_path / "model/curves.png").exists()
     rows = pd.read_parquet(tmp_path / "model-out-of-fold")
     assert len(model.spec.members) == rows["model"].nunique() == 3
     assert (len(rows), rows["path"].nunique(), set(rows["split"])) == (120, 120, {"test"})
+
+
+def test_folds_that_resume_at_once_leave_the_last_no_more_than_its_share(train, monkeypatch):
+    left, run = [], loop.Loop.run
+    monkeypatch.setattr(
+        loop.Loop, "run", lambda self: left.append(self.job.deadline - time.time()) or run(self)
+    )
+    train(folds=2, epochs=1, minutes=1000)
+    assert left == pytest.approx([30_000, 30_000], rel=0.1)
+
+
+def test_init_starts_from_the_parents_whole_head(tiny_model, lesions, tmp_path):
+    tables = dermray.Tables(labels=lesions / "labels.csv", tags=lesions / "labels.csv")
+    still = {"init": tiny_model, "epochs": 1, "learning_rate": 1e-9, "refit_head": False}
+    child = dermray.train(
+        lesions / "images", tmp_path / "child", tables, settings=TINY | still, engine="local"
+    )
+    ours, theirs = (head_of(model) for model in (child, open_model(tiny_model)))
+    for name, values in vars(theirs).items():
+        assert getattr(ours, name) == pytest.approx(values, abs=1e-5)
 
 
 def test_init_carries_over_what_the_parent_knew_and_saw(train, tiny_model, lesions, tmp_path):
@@ -269,6 +331,13 @@ def test_init_keeps_the_mean_with_its_parent_only_if_that_validates_better(
     parent = head_weights(open_model(tiny_model))[: len(KINDS)]
     assert head_weights(model) == pytest.approx(parent + share * (trained[0] - parent), abs=1e-6)
     assert ("averaged with the model" in model.card()) == (share < 1)
+
+
+def test_an_ensemble_takes_only_views_that_each_member_knows(train, tmp_path):
+    members = train("any", epochs=1), train("upright", epochs=1, rotation="none", min_scale=0.9)
+    views = dermray.ensemble(members, tmp_path / "both").spec.views
+    assert {(view.angle, view.flip) for view in views} == {(0, False), (0, True)}
+    assert min(view.scale for view in views) >= 0.9
 
 
 def test_an_ensemble_averages_answers_and_joins_embeddings(train, tiny_model, tmp_path):
