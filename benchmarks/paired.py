@@ -1,4 +1,7 @@
-"""BMCA and mean AUC with 95% intervals. Two sets of answers share each resample of the lesions."""
+"""BMCA, mean AUC and balanced log loss, with 95% intervals.
+
+Two sets of answers share each resample of the lesions.
+"""
 
 import numpy as np
 
@@ -19,10 +22,13 @@ class Paired:
     def _resampled(self, probabilities):
         truth, resampler = self._truth, self._resampler
         right, classes = probabilities.argmax(axis=1) == truth, probabilities.shape[1]
-        hits, counts = (resampler.totals(truth, classes, each) for each in (right, 1.0))
+        loss = -np.log(probabilities[np.arange(len(truth)), truth] + 1e-12)
+        hits, losses, counts = (resampler.totals(truth, classes, x) for x in (right, loss, 1.0))
         rankings = (resampler.rankings(truth == c, probabilities[:, c]) for c in range(classes))
         aucs = [recentred(exact.auc(), resampled.auc()) for exact, resampled in rankings]
-        return np.array([(hits / counts).mean(axis=1), np.mean(aucs, axis=0)])
+        return np.array(
+            [(hits / counts).mean(axis=1), np.mean(aucs, axis=0), (losses / counts).mean(axis=1)]
+        )
 
 
 def _line(figures, sign):
@@ -30,4 +36,4 @@ def _line(figures, sign):
         values = figure[0], *(interval(figure) or (figure[0], figure[0]))
         return "{} ({} to {})".format(*(f"{value:{sign}.{digits}f}" for value in values))
 
-    return f"BMCA {shown(figures[0], 3)}, AUC {shown(figures[1], 4)}"
+    return f"BMCA {shown(figures[0], 3)}, AUC {shown(figures[1], 4)}, loss {shown(figures[2], 3)}"

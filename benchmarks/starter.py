@@ -31,8 +31,12 @@ SETTINGS = {"compact": True, "refit_head": False, "photos": "dermoscopy of one l
 SECOND_ROUND = {"epochs": 5, "patch_drop": 0.6, "learning_rate": 5e-5, "seed": 1, "notes": NOTES}
 
 
+def bucket_of(lesion_id):
+    return zlib.crc32(lesion_id.encode()) % 100
+
+
 def split_of(lesion_id):
-    bucket = zlib.crc32(lesion_id.encode()) % 100
+    bucket = bucket_of(lesion_id)
     return "test" if bucket < 12 else "validation" if bucket < 21 else "train"
 
 
