@@ -8,7 +8,7 @@ from pathlib import Path
 
 import lazy_loader
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # These libraries read their settings on import, so this comes before any of them.
 os.environ.update(
