@@ -54,9 +54,9 @@ def find_changes(images: pa.Table, results: Results) -> Changes:
 def _with_stored_metadata(images: pa.Table, before: pa.Table) -> pa.Table:
     """A blank cell clears a value. Where no table has a cell for it, the stored one stays."""
     # Cameras use their names again, so another file under an old name may be another patient's.
-    is_other = pc.and_(
-        pc.equal(before["status"], "ok"), pc.not_equal(images["size"], before["size"])
-    )
+    # One that is missing for a night is listed as empty, and is no other file yet.
+    resized = pc.and_(pc.not_equal(images["size"], before["size"]), pc.greater(images["size"], 0))
+    is_other = pc.and_(pc.equal(before["status"], "ok"), resized)
     is_other, lost = is_other.fill_null(False), pa.scalar(False)
     for name in METADATA.names:
         listed = images[f"listed_{name}"].fill_null(False)

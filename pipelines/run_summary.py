@@ -25,7 +25,8 @@ class ScoreSummary(BaseModel, frozen=True):
     images: int
     scored: int
     errors: int
-    new_errors: int  # those of them that this run was the first to meet
+    first_tries: int  # those that were scored and had not failed before
+    new_errors: int  # among those
     vanished: int  # stored rows whose image is gone; pruned if that was asked for
     stage_seconds: dict[str, float]
     finished: float  # seconds since the epoch

@@ -113,6 +113,7 @@ def score(
             images=len(images),
             scored=todo,
             errors=len(failed),
+            first_tries=len(changes.hopeful),
             new_errors=len(failed.filter(pc.is_in(failed, changes.hopeful))),
             vanished=len(changes.vanished),
             stage_seconds=watch.read(),

@@ -92,12 +92,13 @@ def add_to_index(
     """Bring an index up to date with RESULTS: new images, changed records, and pruned images.
 
     A case keeps what today's tables do not mention. Without `where`, the conditions last given
-    for this RESULTS hold.
+    for this RESULTS hold, or for a new one those of the others. "all" lifts them.
     """
     started, scored = time.monotonic(), _indexable(results)
     with _drafting(index) as draft:
         draft.manifest.require_model(scored.spec, Location.of(index), f"that of {scored.folder}")
-        wanted = _conditions(where, [draft.manifest.sources.get(scored.manifest.id, ())])
+        sources, own = draft.manifest.sources, scored.manifest.id
+        wanted = _conditions(where, [sources[own]] if own in sources else sources.values())
         added, revised, removed = _take_in(draft, scored, tables, wanted)
         return _finish(draft, index, started, added=added, revised=revised, removed=removed)
 

@@ -10,7 +10,7 @@ from dermray.errors import UserError
 from dermray.model.folder import CARD_FILE, Model, ModelSource, model_name, open_model, sha256
 from dermray.model.membership import Membership
 from dermray.model.spec import ModelSpec, StoppingRule, TagThreshold
-from dermray.model.views import View
+from dermray.model.views import View, standard_views
 from dermray.storage import Location
 from dermray.training.card import ensemble_card
 from dermray.training.run_folder import require_empty
@@ -42,7 +42,7 @@ def join(models: Sequence[Model], summary: str = "") -> Model:
     spec = specs[0].model_copy(
         update={
             "members": tuple(member for spec in specs for member in spec.members),
-            "views": min((spec.views for spec in specs), key=_orientations),
+            "views": _views_known_to_all(specs),
             "tag_threshold": _mean_threshold(specs),
             "stopping": _most_careful_rule(specs),
         }
@@ -54,9 +54,16 @@ def join(models: Sequence[Model], summary: str = "") -> Model:
     return Model(spec, held=files | {CARD_FILE: ensemble_card(spec, summary, models).encode()})
 
 
-def _orientations(views: Sequence[View]) -> int:
+def _views_known_to_all(specs: Sequence[ModelSpec]) -> tuple[View, ...]:
     """A member that was trained on upright photos must not be shown turned ones."""
-    return len({(view.angle, view.flip) for view in views})
+    sequences = {spec.views for spec in specs}
+    if len(sequences) == 1:
+        return sequences.pop()
+    return standard_views(
+        turns=all(any(view.angle for view in views) for views in sequences),
+        flips=all(any(view.flip for view in views) for views in sequences),
+        min_scale=max(min(view.scale for view in views) for views in sequences),
+    )
 
 
 def _mean_threshold(specs: Sequence[ModelSpec]) -> TagThreshold | None:

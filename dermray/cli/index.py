@@ -16,6 +16,14 @@ _Where = Annotated[
     options.Many,
     typer.Option(metavar="COLUMN=VALUE", help="Only cases that match: site=face, age=40-60."),
 ]
+_Conditions = Annotated[
+    options.Many,
+    typer.Option(
+        "--where",
+        metavar="COLUMN=VALUE",
+        help="Only cases that match: consent=yes. The index remembers this; `all` lifts it.",
+    ),
+]
 
 
 def build(
@@ -26,7 +34,7 @@ def build(
     metadata: options.Metadata = None,
     column: options.Columns = None,
     label_map: options.LabelMap = None,
-    where: _Where = None,
+    where: _Conditions = None,
     metric: Annotated[
         Literal["cosine", "euclidean"], typer.Option(help="The distance between embeddings.")
     ] = "cosine",
@@ -53,7 +61,7 @@ def add(
     metadata: options.Metadata = None,
     column: options.Columns = None,
     label_map: options.LabelMap = None,
-    where: _Where = None,
+    where: _Conditions = None,
 ) -> None:
     """Bring an index up to date with RESULTS: new images, changed records and pruned images."""
     tables = options.tables(labels, tags, metadata, column, label_map)

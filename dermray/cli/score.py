@@ -51,7 +51,8 @@ def score(
         precision=precision,
         prometheus=prometheus,
     )
-    for failed, among in [(summary.errors, summary.images), (summary.new_errors, summary.scored)]:
+    shares = (summary.errors, summary.images), (summary.new_errors, summary.first_tries)
+    for failed, among in shares:
         if failed > max_errors * among:
             say(f"{failed:,} of {counted(among, 'image')} failed: over --max-errors.")
             raise typer.Exit(_TOO_MANY_ERRORS)

@@ -82,7 +82,7 @@ def _seen_by_id(results: Results, cases: pd.DataFrame, rows: pd.DataFrame) -> np
             f"The model that scored {results.folder} ({name or 'held in memory'}) has moved or "
             "been replaced, so the lesions that it was trained on cannot be left out. Run the "
             "same `score` command with --model at its new place, which scores nothing again. If "
-            "it is lost, give a table without lesion and patient ids."
+            "it is lost, give a table without lesion and patient ids; the figures may then flatter."
         ) from error
     pairs = list(zip(*(cases[name][is_new].fillna("").tolist() for name in _IDS), strict=True))
     known = {pair for pair in set(pairs) if membership.split_of(None, *pair) in SEEN}

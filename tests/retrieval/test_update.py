@@ -125,7 +125,10 @@ def test_a_rebuild_keeps_the_conditions_until_it_is_told_to_take_all(archive, tm
     assert build_index(archive.results, index, tables).cases == 2
     rescored = Archive(tmp_path / "rescored").score(NAMES, VECTORS[:6])
     assert build_index(rescored.results, index, tables, replace=True).cases == 2
-    add_to_index(index, Archive(tmp_path / "more").score(["new"], VECTORS[6:7]).results)
+    more = Archive(tmp_path / "more").score(["new", "unwilling"], VECTORS[6:8])
+    answers = more.tables(["new", "unwilling"], consent=["yes", "no"])
+    assert add_to_index(index, more.results, answers).added == 1
+    assert add_to_index(index, more.results, where="all").added == 1
     with pytest.raises(UserError, match="only with consent=yes"):
         build_index(archive.results, index, tables, replace=True)
     assert build_index(archive.results, index, tables, where="all", replace=True).cases == 6

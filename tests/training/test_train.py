@@ -334,9 +334,12 @@ def test_init_keeps_the_mean_with_its_parent_only_if_that_validates_better(
 
 
 def test_an_ensemble_takes_only_views_that_each_member_knows(train, tmp_path):
-    members = train("any", epochs=1), train("upright", epochs=1, rotation="none", min_scale=0.9)
+    members = (
+        train("a", epochs=1, flips=False, min_scale=0.9),
+        train("b", epochs=1, rotation="none"),
+    )
     views = dermray.ensemble(members, tmp_path / "both").spec.views
-    assert {(view.angle, view.flip) for view in views} == {(0, False), (0, True)}
+    assert {(view.angle, view.flip) for view in views} == {(0, False)}
     assert min(view.scale for view in views) >= 0.9
 
 
