@@ -3,6 +3,7 @@
     python -m benchmarks.recipes IMAGES HAM10000_metadata.csv OUT [--minutes M] [KEY=VALUE[,...]]...
 
 Each run changes the named settings, and is compared with the first; `seed=0` changes nothing.
+A run is the loop and the calibration alone, without `refit_head`.
 Answers are kept in OUT, so runs can be added, or shared among processes. The starter's test lesions
 take no part. A short run cannot see every image anyway, so three in ten of the others judge it.
 """
@@ -106,7 +107,7 @@ def main():
     print(f"{processor()}; {torch.get_num_threads()} threads, {options.minutes:g} minutes a run")
     base = None
     for change in options.changes:
-        if not (file := options.out / f"{change}.npz").exists():
+        if not (file := options.out / f"{change}-{options.minutes:g}.npz").exists():
             settings = dict(setting.split("=") for setting in change.split(","))
             recipe = resolve_recipe("fast", settings | {"minutes": options.minutes})
             run(options.images, options.table, recipe, file)

@@ -27,6 +27,7 @@ from benchmarks.starter import split_of, with_splits
 from benchmarks.timing import processor
 from dermray import metrics
 from dermray.model.runtimes import usable_cores
+from dermray.model.runtimes.torch import arithmetic, cpu_precisions
 
 _OUR_MINUTES, _STOCK_MINUTES = 15, 60
 _BATCH = 32
@@ -67,7 +68,9 @@ class StockModel:
                     return seen
                 schedule.step(int(done * _TICKS))
                 optimizer.zero_grad()
-                torch.nn.functional.cross_entropy(self.network(pixels), truth).backward()
+                with arithmetic("cpu", cpu_precisions()[0]):  # as ours
+                    loss = torch.nn.functional.cross_entropy(self.network(pixels), truth)
+                loss.backward()
                 optimizer.step()
                 seen += len(truth)
 
