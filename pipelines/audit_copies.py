@@ -64,8 +64,9 @@ def correlations(details: np.ndarray, pairs: np.ndarray) -> np.ndarray:
             known = (first != 0) & (second != 0)
             a, b = ((d * known).reshape(-1, DETAIL_SIDE**2).astype("f4") for d in (first, second))
             spread = np.sqrt(np.vecdot(a, a) * np.vecdot(b, b))
-            enough = known.sum(axis=(1, 2)) > DETAIL_SIDE**2 / 10
-            enough &= np.vecdot(np.sign(a), np.sign(b)) > _SAME_SIGNS * known.sum(axis=(1, 2))
+            pixels = known.sum(axis=(1, 2))
+            enough = pixels > DETAIL_SIDE**2 / 10
+            enough &= np.vecdot(np.sign(a), np.sign(b)) > _SAME_SIGNS * pixels
             found[some] = enough * np.vecdot(a, b) / np.maximum(spread, 1)
     return found
 

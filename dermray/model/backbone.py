@@ -132,7 +132,8 @@ def fetch_weights(name: str) -> None:
 def _create(name: str, image_size: int | None, pretrained: bool, options: dict[str, Any]) -> Any:
     if name == ALEXNET:
         return _AlexNet(pretrained)
-    if pretrained_config(name).get("fixed_input_size") and image_size:
+    config = pretrained_config(name)  # which also refuses an unknown name
+    if image_size and config.get("fixed_input_size"):
         options["img_size"] = image_size
     if pretrained and (file := hub_weights(name)):
         options["pretrained_cfg_overlay"] = {"file": file, "custom_load": False}
