@@ -14,13 +14,13 @@ import torch
 import dermray
 from benchmarks.paired import Paired
 from dermray import metrics
-from dermray.data.cases import read_cases
-from dermray.data.diagnoses import map_to_classes
-from dermray.data.patient import Patient
-from dermray.data.sources import open_sources
+from dermray.datasets.cases import read_cases
+from dermray.images.sources import open_sources
 from dermray.model.folder import open_model, sha256
 from dermray.model.membership import Membership
 from dermray.model.novelty import unit_length
+from dermray.vocabulary.diagnoses import map_to_classes
+from dermray.vocabulary.patient import Patient
 from tests.model.reference import Reference
 
 

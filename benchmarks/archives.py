@@ -13,9 +13,9 @@ from pathlib import Path
 
 from benchmarks.scoring import score_command, time_command
 from benchmarks.timing import jpegs, linked, processor, spread
-from dermray.data.synthetic import KINDS, draw_lesion
-from dermray.pipelines.run_summary import SUMMARY_FILE
-from dermray.storage import Location
+from dermray.datasets.synthetic import KINDS, draw_lesion
+from dermray.pipelines.scoring.run_summary import SUMMARY_FILE
+from dermray.storage.locations import Location
 from tests.s3 import Relay, SeaweedFS, new_bucket
 
 # A network that costs next to nothing leaves the pipeline's own costs in view.

@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import dermray
-from dermray.data.decoding import decode
+from dermray.images.decoding import decode
 from dermray.results import open_results
 from dermray.retrieval.intake import scored_cases, scored_rows
 

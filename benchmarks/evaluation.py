@@ -27,7 +27,7 @@ def write_inputs(folder: Path, rows: int, tags: int) -> None:
     from dermray.model.membership import Membership, SplitImage
     from dermray.model.spec import BackboneSpec, Member, ModelSpec
     from dermray.results import ResultsManifest, write_results
-    from dermray.storage import Location
+    from dermray.storage.locations import Location
 
     random = np.random.default_rng(0)
     lesions = random.integers(rows * 3 // 4, size=rows)

@@ -21,7 +21,6 @@ from PIL import Image
 import dermray
 from benchmarks.models import timing_model
 from benchmarks.timing import spread
-from dermray.data.patient import Patient
 from dermray.model.color_constancy import shades_of_gray
 from dermray.model.folder import sha256
 from dermray.model.heatmaps import Explainer
@@ -30,6 +29,7 @@ from dermray.model.overlays import as_png, hotter_half
 from dermray.model.runtimes import choose_backend
 from dermray.model.views import FULL_VIEWS, render
 from dermray.model.weights import load_backbone
+from dermray.vocabulary.patient import Patient
 
 app = typer.Typer(help=__doc__, add_completion=False)
 

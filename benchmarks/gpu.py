@@ -22,7 +22,7 @@ from benchmarks import training_step
 from benchmarks.models import timing_model
 from benchmarks.peers import stock_views
 from benchmarks.timing import in_turns, jpegs, seconds_of, spread
-from dermray.data.synthetic import KINDS, draw_lesion
+from dermray.datasets.synthetic import KINDS, draw_lesion
 from dermray.model.folder import open_model
 from dermray.model.novelty import unit_length
 from dermray.model.predictor import Predictor

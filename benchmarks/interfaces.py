@@ -26,7 +26,7 @@ from benchmarks.serving import server
 from benchmarks.timing import at_least, jpegs, processor, seconds_of
 from dermray.console import console
 from dermray.model.folder import open_model
-from dermray.storage import Location
+from dermray.storage.locations import Location
 from tests.s3 import WEED, SeaweedFS, new_bucket
 
 

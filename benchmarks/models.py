@@ -7,7 +7,7 @@ from dermray.model.head import Head, pack_head
 from dermray.model.metadata import MetadataEncoding
 from dermray.model.novelty import fit_novelty
 from dermray.model.spec import Member
-from dermray.storage import cache_folder
+from dermray.storage.locations import cache_folder
 
 B0 = "efficientnet_b0.ra_in1k@224"
 B4 = "efficientnet_b4.ra2_in1k@380"

@@ -16,8 +16,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from dermray.data.decoding import decode
-from dermray.data.sources import image_files, open_sources
+from dermray.images.decoding import decode
+from dermray.images.sources import image_files, open_sources
 
 COUNTS = (10_000, 100_000)
 FILE_BYTES = 2_000  # small, so that the cost of each file is what shows

@@ -19,18 +19,18 @@ from benchmarks.paired import Paired
 from benchmarks.starter import bucket_of, split_of
 from benchmarks.timing import processor
 from dermray import Tables
-from dermray.data.patient import Patient
-from dermray.data.sources import open_sources
+from dermray.images.sources import open_sources
 from dermray.model.head import activate
 from dermray.model.views import View
-from dermray.storage import Location
-from dermray.training.calibration import calibrate
-from dermray.training.examples import Examples, usable_cases
+from dermray.storage.locations import Location
+from dermray.training.data.examples import Examples, usable_cases
+from dermray.training.data.photos import PhotoCache
+from dermray.training.finishing.calibration import calibrate
+from dermray.training.finishing.refitting import Embedded
 from dermray.training.job import Job
 from dermray.training.loop import Loop
-from dermray.training.photos import PhotoCache
 from dermray.training.recipe import resolve_recipe
-from dermray.training.refitting import Embedded
+from dermray.vocabulary.patient import Patient
 
 _TRAIN_FROM_BUCKET = 38
 _JUDGES_A_CLASS = 150  # more of a common class would hardly narrow a balanced figure

@@ -28,7 +28,7 @@ from dermray.model.novelty import unit_length
 from dermray.results import open_results, write_results
 from dermray.retrieval.filters import Filter
 from dermray.retrieval.index import open_index
-from dermray.storage import Location
+from dermray.storage.locations import Location
 
 K, QUERIES, ADDED, COMPONENTS, ROUNDS = 10, 500, 1000, 16, 3
 MOST_EFFORT = 1024  # a peer that needs more is shown with the lower recall that it reaches

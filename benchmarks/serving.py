@@ -184,8 +184,8 @@ def load(photos: Path, model: str = "", views: str = "10", count: int = 14, seco
 
 def _batch_timer(photos, model, views):
     """Times the batch job's own shard function, with none of its start-up, Ray or writing."""
-    from dermray.data.sources import open_sources
-    from dermray.pipelines.changes import with_metadata
+    from dermray.images.sources import open_sources
+    from dermray.pipelines.scoring.changes import with_metadata
     from dermray.shards import ShardScorer
 
     scorer = ShardScorer(dermray.load(model), views)

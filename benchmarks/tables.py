@@ -12,8 +12,8 @@ import pyarrow as pa
 from pyarrow import csv
 
 from dermray.console import console
-from dermray.data.cases import Tables, read_cases
-from dermray.data.splits import split_cases
+from dermray.datasets.cases import Tables, read_cases
+from dermray.datasets.splits import split_cases
 
 CLASSES = ["MEL", "NV", "BCC", "AKIEC", "BKL", "DF", "VASC"]
 TAGS = 48

@@ -19,16 +19,16 @@ from torchvision.transforms import v2
 
 from benchmarks.timing import in_turns, processor, spread
 from dermray import Tables
-from dermray.data.sources import open_sources
-from dermray.data.synthetic import KINDS, draw_lesion
+from dermray.datasets.synthetic import KINDS, draw_lesion
+from dermray.images.sources import open_sources
 from dermray.model.runtimes import local_device, usable_cores
 from dermray.model.runtimes.torch import arithmetic
-from dermray.storage import Location
-from dermray.training.examples import Examples, usable_cases
+from dermray.storage.locations import Location
+from dermray.training.data.examples import Examples, usable_cases
+from dermray.training.data.photos import PhotoCache
 from dermray.training.job import Job
 from dermray.training.loop import Loop
 from dermray.training.optimization import follow_schedule
-from dermray.training.photos import PhotoCache
 from dermray.training.recipe import resolve_recipe
 
 _PHOTOS_A_CLASS = 6

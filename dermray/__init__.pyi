@@ -1,6 +1,4 @@
-from .data.download import download as download
-from .data.label_names import merge_labels as merge_labels
-from .data.table_options import Tables as Tables
+from .datasets.download import download as download
 from .errors import ImageError as ImageError
 from .errors import UserError as UserError
 from .model.explain import explain as explain
@@ -8,13 +6,13 @@ from .model.heatmaps import Explanation as Explanation
 from .model.predictor import Prediction as Prediction
 from .model.predictor import Predictor as Predictor
 from .model.predictor import load as load
-from .pipelines.audit import audit as audit
-from .pipelines.audit_findings import Audit as Audit
-from .pipelines.evaluate import evaluate as evaluate
+from .pipelines.audit.audit import audit as audit
+from .pipelines.audit.findings import Audit as Audit
+from .pipelines.evaluation.evaluate import evaluate as evaluate
 from .pipelines.evaluation.record import Evaluation as Evaluation
 from .pipelines.export import export as export
-from .pipelines.run_summary import ScoreSummary as ScoreSummary
-from .pipelines.score import score as score
+from .pipelines.scoring.run_summary import ScoreSummary as ScoreSummary
+from .pipelines.scoring.score import score as score
 from .retrieval.index import Index as Index
 from .retrieval.index import open_index as open_index
 from .retrieval.neighbors import Neighbor as Neighbor
@@ -26,6 +24,8 @@ from .retrieval.update import add_to_index as add_to_index
 from .retrieval.update import build_index as build_index
 from .retrieval.update import remove_from_index as remove_from_index
 from .serving.server import serve as serve
+from .tables.label_names import merge_labels as merge_labels
+from .tables.options import Tables as Tables
 from .training.ensemble import ensemble as ensemble
 from .training.train import train as train
 from .walkthrough import demo as demo

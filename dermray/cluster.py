@@ -12,7 +12,7 @@ from unittest.mock import patch
 from dermray.console import duration, say
 from dermray.errors import UserError
 from dermray.model.runtimes import usable_cores
-from dermray.storage import Location
+from dermray.storage.locations import Location
 
 _OBJECT_STORE_BYTES = 1 << 30  # only file lists, models and result rows pass through it
 _NODE_WAIT_SECONDS = 1800  # a cloud's new node must first install its libraries

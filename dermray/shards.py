@@ -6,16 +6,16 @@ from typing import Any
 
 import pyarrow as pa
 
-from dermray.data.patient import Patient
-from dermray.data.sources import ImageFile, image_files
-from dermray.data.thumbnails import as_jpeg, perceptual_hash, shrink
 from dermray.errors import ImageError, OutageError, StorageError
+from dermray.images.sources import ImageFile, image_files
+from dermray.images.thumbnails import as_jpeg, perceptual_hash, shrink
 from dermray.model.folder import sha256
 from dermray.model.heatmaps import Explainer
 from dermray.model.membership import UNSEEN, Membership
 from dermray.model.overlays import as_npy
 from dermray.model.predictor import Predictor, Views
 from dermray.results import EXTRAS, HEATMAP_FILES, METADATA, results_schema
+from dermray.vocabulary.patient import Patient
 
 _LISTED = ["path", "image_id", "size", "version", *METADATA.names]
 _READ_AHEAD = 16  # files being fetched while others are scored, to hide an object store's latency

@@ -9,9 +9,9 @@ from pathlib import Path
 import dermray
 from dermray.cluster import ray_session
 from dermray.console import console, say
-from dermray.data.synthetic import write_lesions
+from dermray.datasets.synthetic import write_lesions
 from dermray.errors import UserError
-from dermray.storage import Location
+from dermray.storage.locations import Location
 from dermray.training.run_folder import require_empty
 
 _MARK = ".dermray-demo"

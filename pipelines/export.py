@@ -12,13 +12,13 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from dermray.console import counted, say
-from dermray.data.diagnoses import map_to_classes
 from dermray.errors import UserError
 from dermray.pipelines import isic
 from dermray.pipelines.outputs import check_output_of, require_rows
 from dermray.results import Results, open_results, results_schema
-from dermray.storage import Location
-from dermray.storage_outputs import write_output
+from dermray.storage.locations import Location
+from dermray.storage.outputs import write_output
+from dermray.vocabulary.diagnoses import map_to_classes
 
 # A spreadsheet set to other separators starts a new cell at a semicolon, a tab or a new line.
 _FORMULA = r'(^|[;\t\r\n])([ "]*[=+\-@])'

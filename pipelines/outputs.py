@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 
 from dermray.errors import UserError
 from dermray.results import Results
-from dermray.storage_outputs import check_output
+from dermray.storage.outputs import check_output
 
 
 def check_output_of(results: Results, out: str | os.PathLike[str], *suffixes: str) -> None:

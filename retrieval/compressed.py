@@ -8,7 +8,7 @@ import numpy as np
 
 from dermray.retrieval.segments import on_disk
 from dermray.retrieval.vectors import Vectors
-from dermray.storage import Location
+from dermray.storage.locations import Location
 
 _VARIANCE_KEPT = 0.98
 _FEWEST_NIBBLES, _MOST_NIBBLES = 32, 256  # a vector's code. FAISS sums them in 16 bits

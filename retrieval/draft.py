@@ -19,7 +19,7 @@ from dermray.retrieval.segments import (
     write_segment,
 )
 from dermray.retrieval.vectors import Vectors
-from dermray.store import Writer
+from dermray.storage.store import Writer
 
 SEGMENT_ROWS = 16_384  # about 100 MB with thumbnails: the most that erasing one image rewrites
 _MAX_SMALL_SEGMENTS = 8

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dermray.data.diagnoses import is_standard, lineage, plain_name
-from dermray.data.patient import parse_sex, parse_site, site_lineage
-from dermray.data.vocabulary import name_key
 from dermray.errors import UserError, suggestion
+from dermray.vocabulary import name_key
+from dermray.vocabulary.diagnoses import is_standard, lineage, plain_name
+from dermray.vocabulary.patient import parse_sex, parse_site, site_lineage
 
 # "site=face", or several such, or {"site": "face", "label": ["mel", "bcc"], "age": "40-60"}
 Where = str | Iterable[str] | Mapping[str, object] | None

@@ -21,7 +21,7 @@ from dermray.retrieval.nearest import Nearest
 from dermray.retrieval.neighbors import MAX_K, Electorate, Neighbor, Vote
 from dermray.retrieval.segments import FACTS, OpenSegment, all_records, damaged, digests
 from dermray.retrieval.vectors import Vectors
-from dermray.storage import Location
+from dermray.storage.locations import Location
 
 Ids = Sequence[str | None] | None  # one for each query
 

@@ -8,14 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dermray.console import counted, say
-from dermray.data.cases import Tables, read_cases
-from dermray.data.diagnoses import is_malignant, is_standard, plain_name
-from dermray.data.folder_labels import read_folders
-from dermray.data.label_names import read_label_map
+from dermray.datasets.cases import Tables, read_cases
+from dermray.datasets.folder_labels import read_folders
 from dermray.results import METADATA, Results
 from dermray.retrieval.erasure import Erased
 from dermray.retrieval.filters import Filter
 from dermray.retrieval.segments import FACTS, RECORDS, digests, plain
+from dermray.tables.label_names import read_label_map
+from dermray.vocabulary.diagnoses import is_malignant, is_standard, plain_name
 
 DESCRIPTION = ["origin", "path", "image_id", *FACTS.names]
 _SCORED = ["path", "image_id", "sha256", "status", "retry", "split", *METADATA.names]

@@ -7,8 +7,8 @@ from pydantic import BaseModel, Field
 from dermray.errors import UserError
 from dermray.model.folder import CARD_FILE, SPEC_FILE, Model
 from dermray.model.spec import ModelSpec
-from dermray.storage import Location
-from dermray.store import Manifest, read_manifest
+from dermray.storage.locations import Location
+from dermray.storage.store import Manifest, read_manifest
 
 Metric = Literal["cosine", "euclidean"]
 

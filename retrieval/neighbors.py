@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from dermray.data.diagnoses import lineage
+from dermray.vocabulary.diagnoses import lineage
 
 MAX_K = 1000  # neighbours a query
 

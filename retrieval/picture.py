@@ -8,10 +8,10 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from dermray.data.diagnoses import display_name
-from dermray.data.thumbnails import THUMBNAIL_SIDE
+from dermray.images.thumbnails import THUMBNAIL_SIDE
 from dermray.retrieval.index import Index
 from dermray.retrieval.neighbors import Neighbor
+from dermray.vocabulary.diagnoses import display_name
 
 _ACROSS = 5  # neighbours in a row
 _PHOTO = THUMBNAIL_SIDE, THUMBNAIL_SIDE * 3 // 4

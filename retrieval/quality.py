@@ -9,9 +9,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dermray.data.diagnoses import map_to_classes, plain_name
 from dermray.retrieval.index import Index
 from dermray.retrieval.neighbors import Neighbor
+from dermray.vocabulary.diagnoses import map_to_classes, plain_name
 
 _QUERIES_AT_ONCE = 4096
 

@@ -8,9 +8,8 @@ from typing import Any, overload
 
 from PIL import Image
 
-from dermray.data.patient import Patient
-from dermray.data.thumbnails import shrink
 from dermray.errors import UserError
+from dermray.images.thumbnails import shrink
 from dermray.model.folder import sha256
 from dermray.model.overlays import as_png
 from dermray.model.predictor import ImageInput, Prediction, Predictor, load
@@ -18,8 +17,9 @@ from dermray.retrieval.filters import Where
 from dermray.retrieval.index import Ids, IndexSource, open_index
 from dermray.retrieval.neighbors import Neighbor, Vote
 from dermray.retrieval.picture import draw_neighbors
-from dermray.storage import Location
-from dermray.storage_outputs import check_output, write_output
+from dermray.storage.locations import Location
+from dermray.storage.outputs import check_output, write_output
+from dermray.vocabulary.patient import Patient
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from dermray.errors import UserError
 from dermray.retrieval.manifest import Segment
-from dermray.storage import Location, disk_faults
+from dermray.storage.locations import Location, disk_faults
 
 _CATEGORY = pa.dictionary(pa.int32(), pa.string())
 # What the tables say about a case. None of it is ever a prediction.

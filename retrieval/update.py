@@ -12,7 +12,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dermray.console import counted, duration, progress, say
-from dermray.data.table_options import Tables
 from dermray.errors import UserError, suggestion
 from dermray.model.folder import Model, ModelSource, open_model
 from dermray.results import Results, open_results
@@ -23,8 +22,9 @@ from dermray.retrieval.index import as_stored
 from dermray.retrieval.intake import DESCRIPTION, plan_intake
 from dermray.retrieval.manifest import IndexManifest, Metric, read_index_manifest
 from dermray.retrieval.segments import damaged
-from dermray.storage import Location
-from dermray.store import Writer, read_manifest
+from dermray.storage.locations import Location
+from dermray.storage.store import Writer, read_manifest
+from dermray.tables.options import Tables
 
 Folder = str | os.PathLike[str] | Location
 Names = str | Sequence[str]

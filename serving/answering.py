@@ -8,12 +8,12 @@ from typing import Literal
 
 from PIL import Image
 
-from dermray.data.patient import Patient
-from dermray.data.thumbnails import as_jpeg
 from dermray.errors import UserError
+from dermray.images.thumbnails import as_jpeg
 from dermray.model.heatmaps import Explainer
 from dermray.model.overlays import as_png, preview
 from dermray.model.predictor import Prediction, Predictor, Views
+from dermray.vocabulary.patient import Patient
 
 Drawing = Literal["nothing", "overlay", "layers"]
 

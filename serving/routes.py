@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 from fastapi import APIRouter, Depends, File, Request, Response
 from fastapi.security import HTTPBearer
 
-from dermray.data.diagnoses import display_name
-from dermray.data.patient import SITES, Patient
 from dermray.errors import UserError
 from dermray.model.folder import sha256
 from dermray.model.heatmaps import find_target, require_head
@@ -17,6 +15,8 @@ from dermray.serving import schemas
 from dermray.serving.answering import Answer, Drawing, Question
 from dermray.serving.backlog import unavailable
 from dermray.serving.service import Service
+from dermray.vocabulary.diagnoses import display_name
+from dermray.vocabulary.patient import SITES, Patient
 
 if TYPE_CHECKING:
     from dermray.retrieval.index import Index

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 import dermray
-from dermray.data.synthetic import write_lesions
+from dermray.datasets.synthetic import write_lesions
 from tests.s3 import place, relay, s3  # noqa: F401
+from tests.table_fixtures import join  # noqa: F401
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 TINY = {

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import pytest
 
-from dermray.storage import Location
-from dermray.storage_s3 import client
+from dermray.storage.locations import Location
+from dermray.storage.s3 import client
 
 WEED = shutil.which("weed") or shutil.which(
     "weed", path=Path(__file__).parent.parent / ".tools/bin"

@@ -14,10 +14,10 @@ import pytest
 import dermray
 from dermray import cluster
 from dermray.cluster import Resources
-from dermray.data.sources import open_sources
+from dermray.images.sources import open_sources
 from dermray.model.folder import open_model
 from dermray.model.runtimes import Backend
-from dermray.pipelines.changes import with_metadata
+from dermray.pipelines.scoring.changes import with_metadata
 
 ROOT = Path(__file__).parents[1]
 
@@ -88,7 +88,7 @@ def test_the_cluster_file_fits_rays_schema_and_opens_nothing():
     ],
 )
 def test_the_scoring_pool_uses_the_whole_cluster(monkeypatch, nodes, device, expected):
-    from dermray.pipelines import ray_scoring
+    from dermray.pipelines.scoring import ray_scoring
 
     monkeypatch.setattr(ray_scoring, "resources", lambda: nodes)
     assert ray_scoring.plan_pool(Backend("torch", device, "fp32")) == ray_scoring.Pool(*expected)
@@ -96,7 +96,7 @@ def test_the_scoring_pool_uses_the_whole_cluster(monkeypatch, nodes, device, exp
 
 @pytest.mark.slow
 def test_a_worker_without_the_drivers_bf16_records_fp32(lesions, tiny_model, monkeypatch):
-    from dermray.pipelines import ray_scoring
+    from dermray.pipelines.scoring import ray_scoring
 
     monkeypatch.setattr("ray.get", open_model)
     monkeypatch.setattr("dermray.model.runtimes.openvino.precisions", lambda: ["fp32"])

@@ -13,10 +13,10 @@ import pytest
 
 import dermray
 from dermray.cluster import ray_session, resources
-from dermray.data.sources import open_sources
+from dermray.images.sources import open_sources
 from dermray.model.folder import open_model
 from dermray.model.runtimes import Backend, choose_backend, local_device, usable_cores
-from dermray.pipelines.changes import with_metadata
+from dermray.pipelines.scoring.changes import with_metadata
 from dermray.serving.answering import Question
 from tests.conftest import TINY
 from tests.serving.conftest import wait_until
@@ -101,7 +101,7 @@ class TestPlacement:
         DataParallelTrainer(work, scaling_config=scaling, run_config=run).fit()
 
     def test_ray_data(self, ray, lesions, tiny_model):
-        from dermray.pipelines.ray_scoring import plan_pool, score_on_ray
+        from dermray.pipelines.scoring.ray_scoring import plan_pool, score_on_ray
 
         with open_sources([lesions / "images"]) as images:
             shards = [with_metadata(images, dermray.Tables()).slice(0, 1)] * 200  # it stays busy

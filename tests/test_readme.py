@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from dermray.data.synthetic import draw_lesion, write_lesions
+from dermray.datasets.synthetic import draw_lesion, write_lesions
 from tests.conftest import run_dermray
 
 ROOT = Path(__file__).parents[1]

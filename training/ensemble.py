@@ -11,8 +11,8 @@ from dermray.model.folder import CARD_FILE, Model, ModelSource, model_name, open
 from dermray.model.membership import Membership
 from dermray.model.spec import ModelSpec, StoppingRule, TagThreshold
 from dermray.model.views import View, standard_views
-from dermray.storage import Location
-from dermray.training.card import ensemble_card
+from dermray.storage.locations import Location
+from dermray.training.finishing.card import ensemble_card
 from dermray.training.run_folder import require_empty
 
 

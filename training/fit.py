@@ -18,11 +18,11 @@ from dermray.model.thresholds import fit_frequency_threshold, fit_linear_thresho
 from dermray.model.views import FULL_VIEWS, View, standard_views
 from dermray.model.weights import pack
 from dermray.shards import ShardScorer
-from dermray.training.calibration import calibrate
+from dermray.training.finishing.calibration import calibrate
+from dermray.training.finishing.refitting import Embedded, refit_head
+from dermray.training.finishing.stopping import fit_stopping
 from dermray.training.job import Epoch, Job, Progress, Report
 from dermray.training.loop import Loop
-from dermray.training.refitting import Embedded, refit_head
-from dermray.training.stopping import fit_stopping
 
 _GFLOPS_TO_REPAY_CONVERSION = 5000
 _TEST_IMAGES_AT_ONCE = 128

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dermray.model.folder import Model
-from dermray.storage import Location
-from dermray.training.examples import Examples
-from dermray.training.photos import PhotoCache
+from dermray.storage.locations import Location
+from dermray.training.data.examples import Examples
+from dermray.training.data.photos import PhotoCache
 from dermray.training.recipe import Recipe
 
 

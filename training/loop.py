@@ -17,16 +17,16 @@ from dermray.errors import UserError
 from dermray.model.runtimes.tensor_views import to_device
 from dermray.model.runtimes.torch import arithmetic, cpu_precisions
 from dermray.model.views import View
-from dermray.training.batches import Batch, Batches
-from dermray.training.calibration import validate
+from dermray.training.data.batches import Batch, Batches
+from dermray.training.data.metadata import fit_encoding
+from dermray.training.data.sampling import class_shares, draw_epoch, sampling_weights
 from dermray.training.depthwise import speed_up_depthwise
-from dermray.training.finishing import Finishing, plan_finishing
+from dermray.training.finishing.calibration import validate
+from dermray.training.finishing.plan import Finishing, plan_finishing
 from dermray.training.job import Epoch, Job, Progress, Report
 from dermray.training.losses import total_loss
-from dermray.training.metadata import fit_encoding
 from dermray.training.network import Network
 from dermray.training.optimization import follow_schedule, make_optimizer
-from dermray.training.sampling import class_shares, draw_epoch, sampling_weights
 
 CHECKPOINT_SECONDS = 120
 _ALL_PATCHES_FROM = 0.88  # the end of a run sees whole views, as inference will

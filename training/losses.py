@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from dermray.model.runtimes.tensor_views import to_device
-from dermray.training.examples import UNLABELLED, Examples
+from dermray.training.data.examples import UNLABELLED, Examples
 from dermray.training.recipe import Recipe
 
 _FOCAL_GAMMA = 1.5

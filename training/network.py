@@ -7,7 +7,6 @@ from timm.layers import PatchDropout
 from timm.models import VisionTransformer, group_parameters
 from torch import Tensor, nn
 
-from dermray.data.diagnoses import map_to_classes
 from dermray.errors import UserError
 from dermray.model.backbone import Backbone
 from dermray.model.folder import Model
@@ -15,8 +14,9 @@ from dermray.model.head import Head, unpack_head
 from dermray.model.metadata import MetadataEncoding
 from dermray.model.spec import ModelSpec
 from dermray.model.weights import load_backbone
-from dermray.training.examples import Examples
+from dermray.training.data.examples import Examples
 from dermray.training.recipe import Recipe
+from dermray.vocabulary.diagnoses import map_to_classes
 
 _HIDDEN = 32
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationErr
 
 from dermray.errors import UserError, suggestion
 from dermray.model.backbone import has_layer_norm
-from dermray.storage import Location
+from dermray.storage.locations import Location
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 Amount = Annotated[float, Field(ge=0)]

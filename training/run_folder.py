@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from dermray.errors import StorageError, UserError
 from dermray.model.folder import SPEC_FILE
-from dermray.storage import Location
-from dermray.storage_lease import LOCK, MANIFEST, LeaseLostError, lease_on
+from dermray.storage.lease import LOCK, MANIFEST, LeaseLostError, lease_on
+from dermray.storage.locations import Location
 from dermray.training.recipe import Recipe
 
 RECIPE_FILE = "recipe.json"

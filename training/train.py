@@ -13,17 +13,23 @@ import torch
 
 from dermray.cluster import has_cluster, ray_session, resources
 from dermray.console import counted, duration, say
-from dermray.data import SPLITS
-from dermray.data.cases import Tables
-from dermray.data.sources import open_sources
+from dermray.datasets import SPLITS
+from dermray.datasets.cases import Tables
 from dermray.errors import UserError, suggestion
+from dermray.images.sources import open_sources
 from dermray.model.backbone import ALEXNET, fetch_weights, pretrained_config
 from dermray.model.folder import CARD_FILE, Model, open_model
 from dermray.model.runtimes import local_device
 from dermray.model.spec import fingerprint
 from dermray.results import ResultsManifest, write_results
-from dermray.storage import Location
-from dermray.training.card import (
+from dermray.storage.locations import Location
+from dermray.training.data.examples import Examples, usable_cases
+from dermray.training.data.metadata import fit_encoding, telling_blanks
+from dermray.training.data.photos import PhotoCache
+from dermray.training.data.splitting import choose_splits
+from dermray.training.display import shown_events
+from dermray.training.ensemble import join
+from dermray.training.finishing.card import (
     CURVES_FILE,
     CURVES_LINK,
     curves,
@@ -32,16 +38,10 @@ from dermray.training.card import (
     model_card,
     split_caveat,
 )
-from dermray.training.display import shown_events
-from dermray.training.ensemble import join
-from dermray.training.examples import Examples, usable_cases
 from dermray.training.fit import Outcome, fit
 from dermray.training.job import Job
-from dermray.training.metadata import fit_encoding, telling_blanks
-from dermray.training.photos import PhotoCache
 from dermray.training.recipe import Recipe, resolve_recipe
 from dermray.training.run_folder import RunFolder
-from dermray.training.splitting import choose_splits
 
 Pathlike = str | os.PathLike[str]
 Engine = Literal["ray", "local"]

@@ -8,7 +8,7 @@ from dermray.cli.printing import print_table
 from dermray.console import counted, say
 
 if TYPE_CHECKING:
-    from dermray.pipelines.audit_findings import Audit, Audited
+    from dermray.pipelines.audit.findings import Audit, Audited
 
 _LISTED = 10  # findings of each kind
 

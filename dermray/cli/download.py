@@ -14,7 +14,7 @@ def download(
     ] = None,
 ) -> None:
     """Download a public data set, ready to train on. Run it again to resume."""
-    from dermray.data import download as public_data
+    from dermray.datasets import download as public_data
 
     files = public_data.download(dataset, out, part, mirror=mirror)
     say(f"\n{public_data.LICENCE}\n\nNext:")

@@ -23,8 +23,8 @@ def explain(
     ] = None,
 ) -> None:
     """Show where in a photo the model found its evidence."""
-    from dermray.data.diagnoses import display_name
-    from dermray.data.patient import parse_site
+    from dermray.vocabulary.diagnoses import display_name
+    from dermray.vocabulary.patient import parse_site
 
     explanation = dermray.explain(
         image,

@@ -126,7 +126,7 @@ def search(
 
 def _print(similar: "Similar") -> None:
     from dermray.cli.printing import print_table
-    from dermray.data.diagnoses import display_name
+    from dermray.vocabulary.diagnoses import display_name
 
     print_table(
         ["Distance", "Image", "Recorded diagnosis", "Confirmed by", "Patient", "Tags"],

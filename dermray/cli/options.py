@@ -7,7 +7,7 @@ import typer
 from dermray.errors import UserError
 
 if TYPE_CHECKING:
-    from dermray.data.table_options import Tables
+    from dermray.tables.options import Tables
 
 Many = list[str] | None
 

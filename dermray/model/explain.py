@@ -2,8 +2,8 @@
 
 import os
 
-from dermray.data.thumbnails import as_jpeg
 from dermray.errors import UserError
+from dermray.images.thumbnails import as_jpeg
 from dermray.model.folder import ModelSource, open_model
 from dermray.model.heatmaps import Explainer, Explanation, find_target, require_head
 from dermray.model.overlays import as_npy, as_png
@@ -17,7 +17,7 @@ from dermray.model.predictor import (
     parse_views,
 )
 from dermray.model.views import FULL_VIEWS
-from dermray.storage_outputs import check_output, write_output
+from dermray.storage.outputs import check_output, write_output
 
 Pathlike = str | os.PathLike[str]
 _ENCODERS = {".png": as_png, ".jpg": as_jpeg, ".jpeg": as_jpeg}

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from dermray.errors import UserError
 from dermray.model.spec import ModelSpec
-from dermray.storage import Location, cache_folder
-from dermray.store import parse_versioned
+from dermray.storage.locations import Location, cache_folder
+from dermray.storage.store import parse_versioned
 
 SPEC_FILE = "model.json"
 CARD_FILE = "README.md"

@@ -11,15 +11,15 @@ from dataclasses import dataclass, field
 import numpy as np
 from PIL import Image
 
-from dermray.data.decoding import Photo
-from dermray.data.diagnoses import display_name, lineage, plain_name
-from dermray.data.patient import Patient
 from dermray.errors import UserError, suggestion
+from dermray.images.decoding import Photo
 from dermray.model.folder import Model
 from dermray.model.overlays import heat_layer, overlay
 from dermray.model.predictor import Prediction, Predictor, Views
 from dermray.model.spec import BackboneSpec, ModelSpec
 from dermray.model.views import View
+from dermray.vocabulary.diagnoses import display_name, lineage, plain_name
+from dermray.vocabulary.patient import Patient
 
 _SHORT_SIDE, _LONG_SIDE = 144, 576  # of a map; a network's own grid has 7 to 37 cells a side
 _UNSEEN = -1.0

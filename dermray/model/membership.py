@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import safetensors.numpy
 
-from dermray.data import SPLITS
-from dermray.data.isic_ids import isic_id
+from dermray.datasets import SPLITS
+from dermray.vocabulary.isic_ids import isic_id
 
 UNSEEN = "unseen"
 

@@ -6,9 +6,9 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel
 
-from dermray.data.patient import Patient, site_lineage
 from dermray.model.color_constancy import Gains
 from dermray.model.views import View
+from dermray.vocabulary.patient import Patient, site_lineage
 
 AGE_THRESHOLDS = np.arange(5, 95, 5)
 _SEXES = {"male": 1.0, "female": -1.0}

@@ -12,10 +12,9 @@ import numpy as np
 from PIL import Image
 
 from dermray.console import say
-from dermray.data.decoders import Decoders
-from dermray.data.decoding import Photo, from_image
-from dermray.data.patient import Patient
 from dermray.errors import ImageError, UserError
+from dermray.images.decoders import Decoders
+from dermray.images.decoding import Photo, from_image
 from dermray.model.color_constancy import NO_GAINS, Gains, shades_of_gray
 from dermray.model.folder import Model, ModelSource, open_model
 from dermray.model.head import activate, unpack_head
@@ -31,7 +30,8 @@ from dermray.model.runtimes import (
 from dermray.model.stopping import is_settled
 from dermray.model.thresholds import tag_thresholds
 from dermray.model.views import FULL_VIEWS, MAX_VIEWS, View, decoding_side
-from dermray.storage import Location
+from dermray.storage.locations import Location
+from dermray.vocabulary.patient import Patient
 
 Views = int | Literal["auto"]
 ImageInput = str | os.PathLike[str] | bytes | Image.Image | np.ndarray

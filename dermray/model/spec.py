@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from dermray.model.metadata import MetadataEncoding
 from dermray.model.views import FULL_VIEWS, View
-from dermray.store import Manifest
+from dermray.storage.store import Manifest
 
 
 def fingerprint(*parts: Any) -> str:

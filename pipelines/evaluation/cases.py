@@ -7,15 +7,15 @@ import pandas as pd
 import pyarrow.compute as pc
 
 from dermray.console import counted
-from dermray.data.cases import CASE_COLUMNS, join_tables
-from dermray.data.groups import group_ids
-from dermray.data.table_options import Tables
+from dermray.datasets.cases import CASE_COLUMNS, join_tables
+from dermray.datasets.groups import group_ids
 from dermray.errors import UserError
 from dermray.model.folder import STARTER, Model
 from dermray.model.membership import Membership
 from dermray.pipelines import isic
 from dermray.results import Results
-from dermray.storage import Location
+from dermray.storage.locations import Location
+from dermray.tables.options import Tables
 
 SEEN = ("train", "validation")
 

@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 
 from dermray import metrics
-from dermray.data.diagnoses import display_name
 from dermray.pipelines.evaluation.figures import Task, answers
 from dermray.pipelines.evaluation.record import Evaluation
 from dermray.pipelines.evaluation.sample import Sample
 from dermray.pipelines.evaluation.searches import Searches
 from dermray.pipelines.pages import render_page
 from dermray.results import Results
+from dermray.vocabulary.diagnoses import display_name
 
 _MISTAKES = 12
 _MOST_CLASSES = 20  # in the confusion matrix

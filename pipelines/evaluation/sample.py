@@ -9,13 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import BaseModel, Field
 
-from dermray.data.diagnoses import is_malignant, map_to_classes, plain_name
-from dermray.data.table_options import Tables
 from dermray.pipelines import isic
 from dermray.pipelines.evaluation.cases import SEEN, cases_with_truth
 from dermray.pipelines.evaluation.figures import Task
 from dermray.results import Results
 from dermray.retrieval.filters import Filter
+from dermray.tables.options import Tables
+from dermray.vocabulary.diagnoses import is_malignant, map_to_classes, plain_name
 
 _TAG_LISTS = pa.list_(pa.string())
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 
-from dermray.data.patient import site_lineage
 from dermray.errors import UserError
+from dermray.vocabulary.patient import site_lineage
 
 MAX_SUBGROUPS = 200  # of one column
 NOT_RECORDED = "not recorded"

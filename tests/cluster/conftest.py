@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from dermray.storage import Location
+from dermray.storage.locations import Location
 from tests.cluster.hosts import BRIDGE_ADDRESS, Host, is_sealed, make_bridge
 from tests.s3 import SeaweedFS, aws_settings, new_bucket
 

@@ -13,16 +13,16 @@ import pytest
 
 import dermray
 from dermray.results import ResultsManifest
-from dermray.storage import Location
-from dermray.store import read_manifest
+from dermray.storage.locations import Location
+from dermray.storage.store import read_manifest
 from tests.cluster.hosts import wait_until
 from tests.cluster.test_jobs import rows_of
 
 VIEWS = 64
 # The real command, with its clocks wound down so that seconds hold many shards and commits.
 HASTY = """
-from dermray import storage_lease as lease
-from dermray.pipelines import score
+from dermray.storage import lease
+from dermray.pipelines.scoring import score
 score._SHARD_SECONDS, score._COMMIT_SECONDS = 0.4, 0.3
 lease.HEARTBEAT_SECONDS, lease.LEASE_SECONDS = 1, 5
 from dermray.__main__ import main

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import dermray
-from dermray.data.synthetic import draw_lesion
+from dermray.datasets.synthetic import draw_lesion
 from dermray.model.folder import open_model
 from dermray.results import open_results
 

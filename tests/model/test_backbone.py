@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import dermray
-from dermray.data.synthetic import draw_lesion
+from dermray.datasets.synthetic import draw_lesion
 from dermray.model.backbone import Backbone
 from dermray.model.folder import Model
 from dermray.model.runtimes import Backend

@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 import dermray
 from dermray.__main__ import app
 from dermray.errors import UserError
-from dermray.storage import Location
+from dermray.storage.locations import Location
 from tests.model.test_heatmaps import BLUE_AT, GREEN_AT, hot_spot
 from tests.spots import spot_model, spotted, without_head
 

@@ -3,7 +3,7 @@ from hashlib import sha256
 import numpy as np
 import pytest
 
-from dermray.data import SPLITS
+from dermray.datasets import SPLITS
 from dermray.model.membership import Membership, SplitImage
 
 

@@ -1,8 +1,8 @@
 import pytest
 
-from dermray.data.patient import Patient
 from dermray.model.metadata import FIELDS, MetadataEncoding
 from dermray.model.views import View
+from dermray.vocabulary.patient import Patient
 
 ENCODING = MetadataEncoding(fields=FIELDS, sites=("head/neck", "upper extremity"))
 

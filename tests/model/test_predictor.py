@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import dermray
-from dermray.data.synthetic import KINDS, draw_lesion
+from dermray.datasets.synthetic import KINDS, draw_lesion
 from dermray.model.folder import open_model
 from dermray.model.novelty import unit_length
 from dermray.model.predictor import Predictor

@@ -3,7 +3,7 @@ import pytest
 import torch
 from PIL import Image
 
-from dermray.data.synthetic import draw_lesion
+from dermray.datasets.synthetic import draw_lesion
 from dermray.model.runtimes.tensor_views import render_tensor, to_device
 from dermray.model.views import View, render, standard_views
 

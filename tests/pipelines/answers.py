@@ -7,7 +7,7 @@ import pyarrow as pa
 from dermray.model.spec import BackboneSpec, Member, ModelSpec
 from dermray.model.views import View
 from dermray.results import ResultsManifest, write_results
-from dermray.storage import Location
+from dermray.storage.locations import Location
 
 HAM = ("akiec", "bcc", "bkl", "df", "mel", "nv", "vasc")
 _BACKBONE = BackboneSpec(

@@ -11,7 +11,7 @@ from dermray.model.folder import Model
 from dermray.model.spec import BackboneSpec, Member, ModelSpec
 from dermray.model.views import standard_views
 from dermray.results import ResultsManifest, open_results, write_results
-from dermray.storage import Location
+from dermray.storage.locations import Location
 
 
 def sha256_of(name):

@@ -12,7 +12,7 @@ from dermray.model.folder import Model, open_model
 from dermray.results import ResultsManifest
 from dermray.retrieval import draft
 from dermray.retrieval.manifest import IndexManifest
-from dermray.store import Writer
+from dermray.storage.store import Writer
 from tests.retrieval.archive import Archive, sha256_of, thumbnail_of
 
 NAMES = ["ann-1", "ann-2", "ann-3", "bob-1", "bob-2", "cat-1"]
@@ -357,8 +357,8 @@ def test_a_mistyped_index_is_not_created(archive, tmp_path):
 
 KILLED_AT = """
 import os, signal, sys, dermray
-from dermray.storage import Location
-from dermray.store import Writer
+from dermray.storage.locations import Location
+from dermray.storage.store import Writer
 def die(*_): os.kill(os.getpid(), signal.SIGKILL)
 if sys.argv[2] == "commit": Writer.commit = die
 else: Location.delete = die

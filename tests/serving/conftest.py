@@ -13,7 +13,7 @@ import dermray
 from dermray.serving.answering import Answerer
 from dermray.serving.server import answering_http
 from dermray.serving.service import Service
-from dermray.storage import Location
+from dermray.storage.locations import Location
 from tests.spots import encoded, spot_model, spotted
 
 MARKUP = '<img src=x onerror="window.injected=1">'

@@ -7,15 +7,15 @@ import pytest
 import torch
 from PIL import Image
 
-from dermray.data.patient import Patient
 from dermray.model.metadata import MetadataEncoding
-from dermray.training.augmentation import distort
-from dermray.training.calibration import fit_calibration
+from dermray.training.data.augmentation import distort
+from dermray.training.data.metadata import MetadataDropout, telling_blanks
+from dermray.training.data.sampling import draw_epoch, sampling_weights
+from dermray.training.finishing.calibration import fit_calibration
 from dermray.training.losses import diagnosis_loss
-from dermray.training.metadata import MetadataDropout, telling_blanks
 from dermray.training.optimization import rate_factor
 from dermray.training.recipe import Recipe
-from dermray.training.sampling import draw_epoch, sampling_weights
+from dermray.vocabulary.patient import Patient
 
 
 def test_each_lesion_weighs_the_same_and_only_training_images_are_drawn():

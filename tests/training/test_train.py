@@ -11,11 +11,11 @@ import pytest
 
 import dermray
 from dermray.cluster import Resources
-from dermray.data.synthetic import KINDS, draw_lesion
+from dermray.datasets.synthetic import KINDS, draw_lesion
 from dermray.model.folder import open_model
 from dermray.model.head import unpack_head
 from dermray.training import loop
-from dermray.training.finishing import plan_finishing
+from dermray.training.finishing.plan import plan_finishing
 from tests.conftest import TINY
 
 pytestmark = pytest.mark.slow
@@ -174,7 +174,7 @@ def test_a_restarted_worker_keeps_the_time_that_is_left(train, monkeypatch):
 def test_a_run_that_was_killed_holding_its_lock_does_not_block_the_next(
     lesions, place, monkeypatch
 ):
-    monkeypatch.setattr("dermray.storage_lease.LEASE_SECONDS", 0)
+    monkeypatch.setattr("dermray.storage.lease.LEASE_SECONDS", 0)
     (place / "model/_training/_lock").write_bytes(b"a killed run")
     tables = dermray.Tables(labels=lesions / "labels.csv")
     dermray.train(lesions / "images", str(place / "model"), tables, settings=SHORT, engine="local")

@@ -16,7 +16,7 @@ from dermray.model.folder import Model
 from dermray.model.runtimes import NO_SPATIAL, Features, Viewer
 from dermray.model.spec import BackboneSpec, fingerprint
 from dermray.model.views import View, render
-from dermray.storage import Location, cache_folder
+from dermray.storage.locations import Location, cache_folder
 
 _GRAPH_REVISION = 1  # raise it when `convert` changes, so that cached graphs are made again
 

@@ -1,0 +1,3 @@
+"""Images joined with their tables, groups and splits, downloads and drawn lesions."""
+
+SPLITS = ("train", "validation", "test")  # from the most seen to the least

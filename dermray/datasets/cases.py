@@ -1,0 +1,185 @@
+"""Images joined with what the user's tables say about them: one row, or case, for each image."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from hashlib import sha256
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from dermray.console import counted, say
+from dermray.datasets import agreement
+from dermray.datasets.agreement import Claims
+from dermray.datasets.folder_labels import read_folders
+from dermray.datasets.joining import Joined, claims_of, join, read_given
+from dermray.errors import ImageError, UserError, suggestion
+from dermray.images.sources import image_files, path_columns
+from dermray.tables.cells import parse_column
+from dermray.tables.columns import columns_named, listed
+from dermray.tables.label_names import read_label_map
+from dermray.tables.options import Tables
+from dermray.tables.records import TAG_SEPARATOR, Records
+from dermray.vocabulary.diagnoses import is_malignant, plain_name
+
+__all__ = ["Tables", "join_tables", "read_cases"]
+
+CASE_COLUMNS = {
+    "label": "str",
+    "malignant": "boolean",
+    "confirmation": "str",
+    "tags": "object",
+    "lesion_id": "str",
+    "patient_id": "str",
+    "age": "float64",
+    "sex": "str",
+    "site": "str",
+    "split": "str",
+    "source": "str",
+    "listed": "bool",
+}
+
+
+def read_cases(
+    images: pa.Table,
+    tables: Tables,
+    *,
+    folder_labels: bool = False,
+    extra: Sequence[str] = (),
+    listed_for: Sequence[str] = (),
+) -> pd.DataFrame:
+    """Join tables to images, and say how they were understood.
+
+    Args:
+        images: `path` and `image_id`, and if they are known `source`, `lesion_id`, `patient_id`
+            and `sha256`. With hashes, or a whole listing, an id may name identical files.
+        folder_labels: take classes from folder names, if no table gives labels or tags, and the
+            split from folders named train, val and test.
+        extra: further columns of the tables to keep, as text.
+        listed_for: fields to get a `listed_<field>`: whether a table has a cell, blank or not.
+
+    Returns:
+        A row for each image, in order, with `CASE_COLUMNS` and `extra`. `tags` is a list, or None
+        where the image was not annotated; `listed` says whether any table has a row for it.
+    """
+    return join_tables(images, tables, folder_labels, extra, listed_for=listed_for)[0]
+
+
+def join_tables(
+    images: pa.Table,
+    tables: Tables,
+    folder_labels: bool,
+    extra: Sequence[str],
+    optional: Sequence[str] = (),
+    listed_for: Sequence[str] = (),
+) -> tuple[pd.DataFrame, int]:
+    """As `read_cases`, with those `optional` columns that a table has.
+
+    Also gives how many images, at least, the truth names beyond these.
+    """
+    files = pd.DataFrame(index=pd.RangeIndex(len(images)))
+    for name in ("path", "image_id", "source", "lesion_id", "patient_id", "sha256"):
+        if name in images.column_names:
+            files[name] = pd.Series(images[name].cast(pa.large_string()), dtype="str")
+        elif name != "sha256":
+            files[name] = _missing(len(files), "str")
+    # Only for truth: scoring must not read an archive's files just to join its metadata.
+    if (tables.labels or tables.tags) and "file" in images.column_names and "sha256" not in files:
+        files["sha256"] = _hashes_of_likely_copies(images, files["image_id"])
+    cases = pd.DataFrame({name: _missing(len(files), t) for name, t in CASE_COLUMNS.items()})
+    label_map = read_label_map(tables.label_map) if tables.label_map else {}
+    read = read_given(tables, label_map, path_columns(images))
+    joined, cases["lesion_id"], cases["patient_id"] = join(read, files, tables.columns)
+
+    paths = files["path"]
+    for field, resolve in agreement.RESOLVERS.items():
+        if claims := claims_of(joined, field):
+            cases[field] = agreement.agreed(field, claims, paths, resolve)
+    cases["source"] = cases["source"].fillna(files["source"])
+    if tags := claims_of(joined, "tags"):
+        one_a_row = [_has_one_tag_a_row(j.records) for j in joined if "tags" in j.records.values]
+        cases["tags"] = agreement.agreed_tags(tags, paths, one_a_row)
+    labels = claims_of(joined, "label")
+    cases["listed"] = _have_rows(joined, len(files))
+    for field in listed_for:
+        with_field = [j for j in joined if field.removesuffix("_id") in j.records.values]
+        cases[f"listed_{field}"] = _have_rows(with_field, len(files))
+    if folder_labels and len(files):
+        folders = read_folders(files)
+        has_truth = bool(tables.labels or tables.tags)
+        if not has_truth:
+            labels = [_folder_claims(folders["label"], label_map)]
+        usable = cases["listed"] if has_truth else folders["label"].notna()
+        # A folder named for a split that holds every image only wraps them.
+        if folders["split"][usable].fillna("train").nunique() > 1:
+            cases["split"] = cases["split"].fillna(folders["split"])
+    if labels:
+        cases["label"] = agreement.agreed_labels(labels, paths)
+    if cases["label"].isna().all():
+        cases["label"] = cases["malignant"].map({True: "malignant", False: "benign"}).astype("str")
+    by_name = parse_column(cases["label"], is_malignant, "boolean")[0]
+    if (at_odds := (cases["malignant"] != by_name).fillna(False)).any():
+        say(
+            f"Benign or malignant is at odds with the diagnosis for "
+            f"{counted(at_odds.sum(), 'image')}, such as {paths[at_odds].iloc[0]} "
+            f"({cases['label'][at_odds].iloc[0]}). Both are kept as given."
+        )
+    cases["malignant"] = cases["malignant"].fillna(by_name)
+    present = [n for n in optional if any(columns_named(j.records.rows, n) for j in joined)]
+    for name in (*extra, *present):
+        if name not in cases:
+            cases[name] = _extra_column(name, joined, files)
+    truth = [table for table in joined if table.records.has_truth]
+    return cases, max((table.unmatched() for table in truth), default=0)
+
+
+def _folder_claims(folders: pd.Series, label_map: dict[str, str]) -> Claims:
+    names = parse_column(folders, lambda name: label_map.get(plain_name(name), name))[0]
+    if labelled := names.count():
+        say(
+            f"Labels from folder names, for {labelled:,} of {counted(len(names), 'image')}: "
+            f"{listed(names.dropna().unique(), 10)}"
+        )
+    return Claims("folders", names, np.arange(len(names)))
+
+
+def _hashes_of_likely_copies(listing: pa.Table, ids: pd.Series) -> pd.Series:
+    """Hash the files whose namesakes all have one size, so that a row can name them together."""
+    hashes = np.full(len(ids), None)
+    sizes = pd.Series(listing["size"].to_numpy())[ids.duplicated(keep=False)]
+    rows = sizes.index[sizes.groupby(ids[sizes.index]).transform("nunique") == 1].to_numpy()
+    for row, file in zip(rows, image_files(listing.take(rows)), strict=True):
+        with suppress(ImageError):
+            hashes[row] = sha256(file.read()).hexdigest()
+    return pd.Series(hashes, dtype="str")
+
+
+def _missing(length: int, dtype: str) -> pd.Series:
+    blank = pd.Series([None], dtype=dtype)
+    return blank.take(np.zeros(length, int)).reset_index(drop=True)
+
+
+def _have_rows(joined: Sequence[Joined], count: int) -> np.ndarray:
+    found = np.zeros(count, bool)
+    for table in joined:
+        found[table.images] = True
+    return found
+
+
+def _has_one_tag_a_row(records: Records) -> bool:
+    several = records.values["tags"].str.contains(TAG_SEPARATOR, regex=False).any()
+    return not several and not records.layout.is_flags("tags")
+
+
+def _extra_column(name: str, joined: Sequence[Joined], files: pd.DataFrame) -> pd.Series:
+    claims = [
+        j.claims(j.records.rows[column])
+        for j in joined
+        for column in columns_named(j.records.rows, name)[:1]
+    ]
+    if claims:
+        return agreement.agreed(name, claims, files["path"], agreement.keep_first)
+    if name in files:
+        return files[name]
+    known = dict.fromkeys([*(c for j in joined for c in j.records.rows), *CASE_COLUMNS])
+    raise UserError(f"No table has a column {name!r}. {suggestion(name, known)}")

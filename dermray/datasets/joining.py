@@ -1,0 +1,206 @@
+"""Reads the tables given, and joins each to the images: by their names, lesions or patients."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from dermray.console import counted, say
+from dermray.datasets import agreement
+from dermray.datasets.agreement import Claims
+from dermray.errors import UserError
+from dermray.tables.columns import (
+    check_chosen,
+    columns_named,
+    find_layout,
+    listed,
+    withdrawing_columns,
+)
+from dermray.tables.matching import Pairs, match_ids, match_names
+from dermray.tables.options import KINDS, Tables
+from dermray.tables.reading import read_tables
+from dermray.tables.records import Records, read_records
+
+
+@dataclass(frozen=True)
+class Joined:
+    """A table beside the images: its row `rows[i]` is about `images[i]`."""
+
+    records: Records
+    rows: np.ndarray
+    images: np.ndarray
+
+    def claims(self, values: pd.Series) -> Claims:
+        return Claims(self.records.name, values.take(self.rows), self.images)
+
+    def unmatched(self) -> int:
+        """How many distinct names or ids found no image."""
+        keys = self.records.rows[self.records.layout.roles[_key(self.records)][0]]
+        return keys[np.bincount(self.rows, minlength=len(keys)) == 0].nunique()
+
+
+def claims_of(joined: Sequence[Joined], role: str) -> list[Claims]:
+    return [j.claims(j.records.values[role]) for j in joined if role in j.records.values]
+
+
+def read_given(
+    tables: Tables, label_map: dict[str, str], of_sources: list[str]
+) -> list[list[Records]]:
+    """The tables at each path given. One given twice, as labels and as tags say, is read once."""
+    kinds: dict[str, set[str]] = {}
+    for kind in KINDS:
+        for path in tables.paths(kind):
+            kinds.setdefault(str(path), set()).add(kind)
+    read = {path: read_tables(path) for path in kinds}
+    if read:
+        every = [rows for files in read.values() for _, rows in files]
+        check_chosen(tables.columns, [*every, pd.DataFrame(columns=of_sources)])
+    return [
+        [
+            read_records(name, rows, find_layout(rows, name, kinds[p], tables.columns), label_map)
+            for name, rows in files
+        ]
+        for p, files in read.items()
+    ]
+
+
+def join(
+    tables: list[list[Records]], files: pd.DataFrame, chosen: Mapping[str, str]
+) -> tuple[list[Joined], pd.Series, pd.Series]:
+    """Match every table's rows to images. Also gives the images' lesion and patient ids."""
+    everything = [records for table in tables for records in table]
+    ids = {role: [files[f"{role}_id"]] for role in ("lesion", "patient")}
+    for records in everything:
+        if not columns_named(records.rows, chosen.get("image", "")):
+            _find_image_column(records, files)
+    joined: dict[Records, Joined] = {}
+    # Tables keyed by lesion or patient come last, as the others say which images those have.
+    for records in sorted(everything, key=lambda r: ("image", "lesion", "patient").index(_key(r))):
+        joined[records] = table = Joined(records, *_match(records, files, ids))
+        for role, namings in ids.items():
+            namings += agreement.agreed_ids(f"{role} id", claims_of([table], role), files["path"])
+    for parts in tables:
+        _report([joined[records] for records in parts], files)
+    patients = agreement.one_id(ids["patient"])
+    in_order = [joined[records] for records in everything]
+    return in_order, agreement.one_id(ids["lesion"], patients), patients
+
+
+def _find_image_column(records: Records, files: pd.DataFrame) -> None:
+    """A column with an unfamiliar name is the image's if it alone holds the images' names.
+
+    An `id` of bare numbers may only count the rows, so it gives way to such a column.
+    """
+    roles, rows = records.layout.roles, records.rows
+    numbers = rows[roles["image"][0]].dropna().head(1000) if "image" in roles else None
+    if numbers is not None and not numbers.str.isdigit().all():
+        return
+    taken = {column for columns in roles.values() for column in columns}
+    names = pd.concat([files["image_id"], files["path"].str.replace(r"^.*/", "", regex=True)])
+    found = []
+    for column in rows.columns.difference(taken):
+        cells = rows[column].dropna().head(1000)
+        cells = cells[~cells.str.isdigit()]  # any count may equal a name such as 1.jpg
+        if len(cells) and names.isin(cells).any():
+            found.append(column)
+    if numbers is not None and found and names.isin(numbers).any():
+        stems = rows[found[0]][numbers.index].str.replace(r"\.\w+$", "", regex=True)
+        if not stems.equals(numbers):
+            raise UserError(
+                f"{records.name}: the image could be {roles['image'][0]!r} or {found[0]!r}. "
+                "Choose with --column image=NAME."
+            )
+    elif len(found) == 1:
+        roles["image"] = found
+
+
+def _key(records: Records) -> str:
+    for role in ("image", "lesion", "patient"):
+        if role in records.layout.roles:
+            return role
+    raise UserError(_no_image_column(records))
+
+
+def _no_image_column(records: Records) -> str:
+    return (
+        f"{records.name} has no column that clearly names the image. Choose it with "
+        f"--column image=NAME. It has: {listed(records.rows)}."
+    )
+
+
+def _match(records: Records, files: pd.DataFrame, ids: dict[str, list[pd.Series]]) -> Pairs:
+    key, values = _key(records), records.values
+    if key == "image":
+        names = records.rows[records.layout.roles[key][0]]
+        return match_names(names, files, records.name, values.get("source"))
+    if all(naming.isna().all() for naming in ids[key]):  # the files may be named after them
+        pairs = match_names(values[key], files, records.name)
+        if len(pairs[0]):
+            records.notes.append(f"no image column: files are taken to be named by {key} id")
+        return pairs
+    if key == "patient" and records.has_truth:
+        raise UserError(
+            f"{records.name} names patients but no image or lesion, and a patient's lesions may "
+            "differ. Choose the column with --column image=NAME or lesion=NAME."
+        )
+    patients = agreement.one_id(ids["patient"])
+    for naming in ids[key]:
+        if key == "lesion" and "patient" in values and patients.notna().any():
+            pairs = match_ids(values["patient"] + "\n" + values[key], patients + "\n" + naming)
+        else:
+            pairs = match_ids(values[key], naming)
+            if key == "lesion":
+                _check_one_patient(records, naming.take(pairs[1]), patients.take(pairs[1]))
+        if len(pairs[0]):
+            break
+    if "source" in values and values["source"].isin(files["source"]).all():
+        # Each clinic has its own patient 1.
+        own = values["source"].to_numpy()[pairs[0]] == files["source"].to_numpy()[pairs[1]]
+        return pairs[0][own], pairs[1][own]
+    return pairs
+
+
+def _check_one_patient(records: Records, lesions: pd.Series, patients: pd.Series) -> None:
+    shared = patients.groupby(lesions.array).nunique() > 1
+    if shared.any():
+        raise UserError(
+            f"{records.name}: several patients have a lesion {shared.idxmax()!r}. "
+            "Add a patient_id column to say whose each row is."
+        )
+
+
+def _report(parts: list[Joined], files: pd.DataFrame) -> None:
+    """Say how a table was understood. Of a folder's tables, one that matches is enough."""
+    first = parts[0].records
+    if len(files) and not any(len(part.rows) for part in parts):
+        key = _key(first)
+        column = first.layout.roles[key][0]
+        written = ", ".join(first.rows[column].dropna().head(2))
+        paths = ", ".join(files["path"].head(2))
+        if key == "image":
+            raise UserError(
+                f"{first.name} matches no image: its column {column!r} has {written}, and the "
+                f"images are {paths}. Check that they belong together, or give --column image=NAME."
+            )
+        message = f"{_no_image_column(first)} The images are {paths}."
+        if key == "lesion" or not first.has_truth:
+            message += (
+                f" If its rows are {key}s ({written}), give --metadata with each image's {key} id."
+            )
+        raise UserError(message)
+    for part in parts:
+        records = part.records
+        rows, images = (np.count_nonzero(np.bincount(side)) for side in (part.rows, part.images))
+        say(
+            f"{records.name}: {rows:,} of {counted(len(records.rows), 'row')} match "
+            f"{images:,} of {counted(len(files), 'image')}"
+        )
+        say(f"  {records.layout}")
+        used = {column for columns in records.layout.roles.values() for column in columns}
+        if "tags" in records.values:
+            used.update(withdrawing_columns(records.rows))
+        if others := [column for column in records.rows if column not in used]:
+            say(f"  no role: {listed(others, 8)}")
+        for note in records.notes:
+            say(f"  {note}")

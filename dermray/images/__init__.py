@@ -1,0 +1,1 @@
+"""Photos as users bring them: sources, decoding, limits and thumbnails."""

@@ -1,0 +1,1 @@
+"""Local and S3 locations, the writer's lease, and folders of parts with a manifest."""

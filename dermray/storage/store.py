@@ -1,0 +1,160 @@
+"""A folder of immutable parts and one small manifest, with one writer at a time.
+
+RESULTS and INDEX are both kept this way. The manifest alone says which parts count, and it is
+replaced in one step, so a run that is killed leaves the last commit whole.
+"""
+
+import os
+import re
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Generic, Self, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from dermray.errors import StorageError, UserError
+from dermray.storage.lease import LOCK, MANIFEST, NO_MANIFEST, lease_on
+from dermray.storage.locations import Location
+from dermray.storage.s3 import DeniedError
+
+_TOKEN = "dr[0-9a-f]{22}"
+# Parts lie at the top or in folders that start with "_". A user's "backup/" is neither.
+_OURS = re.compile(rf"(_.*/)?[^/ ]*{_TOKEN}[^ ]*(?<!\.bak)|\.{MANIFEST}\..*")
+
+
+class Manifest(BaseModel):
+    """A subclass gives `format` and `version` their defaults, and says which files it needs."""
+
+    format: str
+    version: int
+
+    def files(self) -> set[str]:
+        """The files that this manifest refers to, relative to its folder."""
+        raise NotImplementedError
+
+
+class _Header(BaseModel):
+    format: str
+    version: int
+
+
+M = TypeVar("M", bound=Manifest)
+Versioned = TypeVar("Versioned", bound=BaseModel)
+
+
+def parse_versioned(data: bytes, kind: type[Versioned], where: object) -> Versioned:
+    """Parse JSON whose `format` is the default of `kind`, and whose `version` is no newer."""
+    known_format, known_version = (kind.model_fields[key].default for key in ("format", "version"))
+    try:
+        header = _Header.model_validate_json(data)
+        if header.format != known_format:
+            raise UserError(f"{where} holds {header.format}, not {known_format}. Check the path.")
+        if header.version > known_version:
+            raise UserError(
+                f"{where} is {header.format} version {header.version}, and this dermray reads "
+                f"up to version {known_version}. Upgrade dermray."
+            )
+        return kind.model_validate_json(data)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        cause = ": ".join(filter(None, [".".join(map(str, fault["loc"])), fault["msg"]]))
+        raise UserError(f"{where} is damaged, or is not {known_format} ({cause}).") from None
+
+
+def read_manifest(folder: Location, kind: type[M]) -> M | None:
+    """The last commit, or None if there has been none."""
+    file = Location.of(folder) / MANIFEST
+    try:
+        data = file.read_bytes()
+    except FileNotFoundError:
+        return None
+    return None if data.strip() == NO_MANIFEST else parse_versioned(data, kind, file)
+
+
+def store_folders(paths: Iterable[str]) -> tuple[str, ...]:
+    """The prefixes, such as "runs/results/", of the stores nested in a listing."""
+    marks = (f"/{MANIFEST}", f"/{LOCK}")
+    return tuple({path[: path.rindex("/") + 1] for path in paths if path.endswith(marks)})
+
+
+class Writer(Generic[M]):
+    """The right to change a store, held for the length of a `with` block.
+
+    Write parts under names that contain `new_name()`, then `commit` a manifest that lists them.
+    Parts that no commit lists are deleted: at the end of the block, or by the next writer.
+    """
+
+    def __init__(self, folder: Location, kind: type[M]) -> None:
+        self.folder = Location.of(folder)
+        self.manifest: M | None = None
+        self._kind = kind
+        self._lease = lease_on(self.folder)
+        self._needed: set[str] = set()
+        self._may_have_parts = False
+
+    def __enter__(self) -> Self:
+        self.refuse_foreign_folder()
+        self._lease.acquire()
+        try:
+            self._sweep()
+        except BaseException:
+            self._lease.release()
+            raise
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        try:
+            # After a fault a commit may still be on its way, so its parts must stay.
+            if self._may_have_parts and error_type is None:
+                self._sweep()
+        finally:
+            with suppress(StorageError):  # the lease then runs out by itself
+                self._lease.release()
+
+    def new_name(self) -> str:
+        """A unique token for a file's name, which marks it as ours. Later ones sort later."""
+        self._may_have_parts = True
+        return f"dr{time.time_ns() // 1000:014x}{os.urandom(4).hex()}"
+
+    def commit(self, manifest: M) -> None:
+        """Make `manifest` the current one, then delete the files that only the last one needed."""
+        self._lease.write_manifest(manifest.model_dump_json().encode())
+        before, self._needed, self.manifest = self._needed, manifest.files().copy(), manifest
+        self._delete(before - self._needed)
+
+    def refuse_foreign_folder(self) -> None:
+        """Entering does this too. Call it sooner to spare the user a long wait for the news."""
+        with suppress(DeniedError):  # a policy may allow only what lies below the name
+            if self.folder.entry():
+                raise UserError(f"{self.folder} is a file. Name a new or empty folder to write to.")
+        if read_manifest(self.folder, self._kind):
+            return
+        paths = (entry.path for entry in self.folder.walk())
+        foreign = next((path for path in paths if not path.startswith(".")), None)
+        # Looked for last: a writer that starts meanwhile makes its lock before any part.
+        if foreign and not (self.folder / LOCK).entry():
+            raise UserError(
+                f"{self.folder} already holds files that dermray did not write, such as "
+                f"{foreign}. Name a new or empty folder to write to."
+            )
+
+    def _sweep(self) -> None:
+        # In this order, nothing that is listed can belong to a writer that came after us.
+        paths = [entry.path for entry in self.folder.walk()]
+        self._lease.confirm()
+        self.manifest = read_manifest(self.folder, self._kind)
+        self._needed = self.manifest.files().copy() if self.manifest else set()
+        nested = store_folders(paths)
+        self._delete(
+            path
+            for path in paths
+            if path not in self._needed and _OURS.fullmatch(path) and not path.startswith(nested)
+        )
+
+    def _delete(self, names: Iterable[str]) -> None:
+        # A manifest may have come from elsewhere, and must not reach outside its folder.
+        files = [self.folder / name for name in names if ".." not in name.split("/")]
+        with ThreadPoolExecutor(1 if self.folder.is_local else 16) as pool:
+            list(pool.map(Location.delete, files))

@@ -1,0 +1,233 @@
+"""Which column of a table plays which role. A doubt is an error, never a guess."""
+
+import re
+import shlex
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+import pandas as pd
+
+from dermray.errors import UserError, suggestion
+from dermray.tables.cells import parse_column, parse_flag, parse_malignant
+from dermray.vocabulary import is_unknown, load, name_key, words
+from dermray.vocabulary.diagnoses import is_standard
+
+_NAMES = load("columns")
+_MOST_SPELLINGS_OF_FLAGS = 20
+_MOST_SHOWN = 10  # columns of one role
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a table is laid out. A role has several columns where they are levels or flags."""
+
+    roles: dict[str, list[str]]
+    flags: pd.DataFrame  # the yes/no columns as 1, 0 or NaN; a role that uses them is one-hot
+
+    def is_flags(self, role: str) -> bool:
+        names = self.roles[role]
+        return (len(names) > 1 or role == "tags") and all(name in self.flags for name in names)
+
+    def __str__(self) -> str:
+        def shown(names: list[str]) -> str:
+            more = f",... ({len(names)} columns)" if len(names) > _MOST_SHOWN else ""
+            return ",".join(names[:_MOST_SHOWN]) + more
+
+        return "  ".join(f"{role}={shown(names)}" for role, names in self.roles.items())
+
+
+def columns_named(table: pd.DataFrame, typed: str) -> list[str]:
+    """The table's columns among those that the user typed, with commas between them."""
+    by_key = {name_key(name): name for name in table}
+    if typed in table or ("," in typed and name_key(typed) in by_key):
+        return [typed if typed in table else by_key[name_key(typed)]]
+    return [by_key[key] for key in map(name_key, typed.split(",")) if key and key in by_key]
+
+
+def check_chosen(chosen: Mapping[str, str], tables: Collection[pd.DataFrame]) -> None:
+    """Each name given with `--column` must be in some table."""
+    for role, typed in chosen.items():
+        if any(typed in table for table in tables):
+            continue
+        for name in filter(None, typed.split(",")):
+            if not any(columns_named(table, name) for table in tables):
+                hint = suggestion(name, dict.fromkeys(c for table in tables for c in table))
+                raise UserError(f"--column {role}={typed}: no table has a column {name!r}. {hint}")
+
+
+def find_layout(
+    table: pd.DataFrame, name: str, kinds: Collection[str], chosen: Mapping[str, str]
+) -> Layout:
+    """Give columns their roles. `kinds` says how the table was given: labels, tags or metadata."""
+    if table.empty:
+        raise UserError(f"{name} has no rows under its column names.")
+    unwanted = {role for role, typed in chosen.items() if not typed}
+    if "labels" not in kinds:
+        unwanted |= {"label", "malignant"}
+    if "tags" not in kinds and not ("labels" in kinds and "tags" in chosen):
+        unwanted.add("tags")
+    settled = {role: columns_named(table, typed) for role, typed in chosen.items()}
+    free = _without(table, settled)
+    found = {
+        role: settled.get(role) or _recognised(free, role, name)
+        for role in _NAMES["roles"]
+        if role not in unwanted
+    }
+    if found.get("lesion") and not settled.get("image") and _is_vague(found, "image"):
+        found["image"] = []  # beside `lesion_id`, an `id` is no image's
+    if found.get("malignant") and not settled.get("label") and _is_vague(found, "label"):
+        # ISIC 2020's `target` repeats `benign_malignant`.
+        found["label"] = [c for c in found["label"] if c not in _Flags(table[[c]]).clean]
+
+    flags = _Flags(table[[]])
+    if found.get("label") == [] or (found.get("tags") == [] and "tags" in kinds):
+        flags = _Flags(_without(free, found).filter(filter(_may_be_finding, free)))
+    if found.get("label") == []:
+        found["label"] = _one_hot(flags, name)
+        if not found["label"] and not _says_malignant(table, found.get("malignant", [])):
+            raise UserError(
+                f"{name} has no column that is clearly the diagnosis. Name it with --column "
+                f"label=NAME, or one-hot columns with label=A,B. It has: {listed(table)}."
+            )
+    if found.get("tags") == [] and "tags" in kinds:
+        flags.check_clean(name, "tags")
+        found["tags"] = _tag_columns(_without(flags.clean, found), name)
+        if not found["tags"]:
+            raise UserError(
+                f"{name} has no columns that are clearly tags. Name them with --column tags=A,B. "
+                f"It has: {listed(table)}."
+            )
+    named = [c for role in ("label", "tags") for c in settled.get(role, ())]
+    named_flags = _Flags(table[list(dict.fromkeys(named))]).clean
+    roles = {role: columns for role, columns in found.items() if columns}
+    return Layout(roles, pd.concat([flags.clean, named_flags], axis=1))
+
+
+def withdrawing_columns(table: pd.DataFrame) -> list[str]:
+    return columns_named(table, ",".join(_NAMES["flags"]["withdrawn"]))
+
+
+def withdrawn_rows(table: pd.DataFrame) -> pd.Series:
+    """Rows marked as not to be used, with a yes (as in SkinCon) or with a reason."""
+    withdrawn = pd.Series(False, index=table.index)
+    for column in withdrawing_columns(table):
+        marks, reasons = parse_column(table[column], parse_flag, "float32")
+        withdrawn |= marks.eq(1) | table[column].isin(reasons)
+    return withdrawn
+
+
+def listed(columns: Iterable[str], most: int = 30) -> str:
+    columns = list(columns)
+    return ", ".join(columns[:most]) + (", ..." if len(columns) > most else "")
+
+
+def _without(table: pd.DataFrame, roles: Mapping[str, list[str]]) -> pd.DataFrame:
+    return table.drop(columns=[c for columns in roles.values() for c in columns], errors="ignore")
+
+
+def _recognised(table: pd.DataFrame, role: str, name: str) -> list[str]:
+    levels = _levels(table, role)
+    if levels and role == "site":
+        return levels
+    for tier in _NAMES["roles"][role]:
+        keys = set(map(name_key, tier))
+        found = [c for c in table if name_key(c) in keys and table[c].notna().any()]
+        if role == "lesion":  # a column `lesion` may as well hold diagnoses
+            found = [c for c in found if tier[0] == "lesion id" or _has_digits(table[c])]
+        if not found:
+            continue
+        rivals = [c for c in (*found[1:], *levels[:1]) if not table[c].equals(table[found[0]])]
+        # Two names for one image, such as its id and its file, are no doubt.
+        if rivals and role != "image":
+            raise UserError(
+                f"{name}: the {role} could be {' or '.join(map(repr, [found[0], *rivals]))}. "
+                f"Choose with --column {role}=NAME."
+            )
+        return found[:1]
+    return levels
+
+
+def _levels(table: pd.DataFrame, role: str) -> list[str]:
+    levels = columns_named(table, ",".join(_NAMES["levels"].get(role, ())))
+    if role == "label" and levels:
+        # Unless the first says benign or malignant, these are several raters' diagnoses.
+        first = columns_named(table, "diagnosis 1")
+        if first and not _says_malignant(table, first):
+            return []
+    return [level for level in levels if table[level].notna().any()]
+
+
+def _says_malignant(table: pd.DataFrame, columns: list[str]) -> bool:
+    return any(parse_column(table[c], parse_malignant, "boolean")[0].count() for c in columns)
+
+
+def _has_digits(cells: pd.Series) -> bool:
+    return bool(cells.str.contains(r"\d").any())
+
+
+def _is_vague(found: Mapping[str, list[str]], role: str) -> bool:
+    return any(name_key(column) in _NAMES["roles"][role][-1] for column in found.get(role, ()))
+
+
+def _may_be_finding(column: str) -> bool:
+    excluded = (*_NAMES["flags"]["not_findings"], *_NAMES["flags"]["withdrawn"])
+    return not re.search(rf"\b({'|'.join(excluded)})\b", " ".join(words(column)))
+
+
+def _is_finding(column: str) -> bool:
+    parts = [word for word in words(column) if word not in _NAMES["flags"]["modifiers"]]
+    if parts and re.fullmatch(r"tag\d*", parts[0]):
+        return True
+    return bool(parts) and all(re.match("|".join(_NAMES["flags"]["findings"]), w) for w in parts)
+
+
+def _tag_columns(marks: pd.DataFrame, name: str) -> list[str]:
+    """The yes/no columns that name findings, if any is marked. One with another name is a doubt."""
+    highest = marks.max().dropna()
+    columns = [column for column, mark in highest.items() if mark or _is_finding(column)]
+    if doubts := [column for column in columns if not _is_finding(column)]:
+        raise UserError(
+            f"{name}: not every yes/no column is a lesion tag, and the name does not tell for "
+            f"{listed(doubts, 8)}. Give this, less the columns that are no tags: "
+            f"--column {shlex.quote('tags=' + ','.join(columns))}"
+        )
+    return columns if highest.any() else []
+
+
+class _Flags:
+    """A table's yes/no columns, and those that would be but for a few cells."""
+
+    def __init__(self, table: pd.DataFrame) -> None:
+        clean = {}
+        self.strays: dict[str, pd.Series] = {}
+        for column in table:
+            cells = table[column]
+            if cells.head(1000).nunique() > _MOST_SPELLINGS_OF_FLAGS:
+                continue
+            values, refused = parse_column(cells, parse_flag, "float32")
+            if not refused:
+                clean[column] = values
+            elif len(strays := cells[cells.isin(refused)]) < values.count():
+                self.strays[column] = strays
+        self.clean = pd.DataFrame(clean, index=table.index, copy=False)
+
+    def check_clean(self, name: str, role: str) -> None:
+        """Leaving such a column out would lose a class or a tag in silence."""
+        for column, strays in self.strays.items():
+            raise UserError(
+                f"{name}, row {strays.index[0]}: {column} is {strays.iloc[0]!r}, where most rows "
+                f"have yes or no. Mend it, or name the right columns with --column {role}=A,B."
+            )
+
+
+def _one_hot(flags: _Flags, name: str) -> list[str]:
+    """The columns that give each row one class, if the table has such a set."""
+    marks = flags.clean
+    standard = [column for column in marks if is_standard(column)]
+    for columns in (standard, list(marks)):
+        if len(columns) > 1 and marks[columns].dropna(how="all").sum(axis=1).eq(1).all():
+            return columns if marks[columns].any(axis=None) else []
+    flags.check_clean(name, "label")
+    # Standard names leave no doubt, even if some rows have no class or (an error) two.
+    others = [column for column in marks if column not in standard and not is_unknown(column)]
+    return list(marks) if len(standard) > 1 and not marks[others].any(axis=None) else []

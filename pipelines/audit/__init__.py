@@ -1,0 +1,1 @@
+"""Finds copies, leaks across a split, and doubtful labels."""

@@ -1,0 +1,169 @@
+"""Judge RESULTS against the truth."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from dermray import metrics
+from dermray.errors import UserError
+from dermray.pipelines.evaluation import figures
+from dermray.pipelines.evaluation.figures import Estimate, Task
+from dermray.pipelines.evaluation.record import Evaluation, Subgroup
+from dermray.pipelines.evaluation.report import render_report
+from dermray.pipelines.evaluation.resampling import interval
+from dermray.pipelines.evaluation.sample import Sample, read_sample
+from dermray.pipelines.evaluation.searches import search_figures, search_sample
+from dermray.pipelines.evaluation.subgroups import subgroups
+from dermray.pipelines.outputs import check_output_of, require_rows
+from dermray.results import Results, open_results
+from dermray.retrieval.filters import Filter, Where
+from dermray.storage.outputs import write_output
+from dermray.tables.options import Tables
+
+if TYPE_CHECKING:
+    from dermray.retrieval.index import IndexSource
+
+_USUAL_UNFAMILIAR = 0.15  # a model flags a few of its own kind of images too
+# The first that a sample has is the one whose images `n` counts.
+_FIGURES: dict[str, Callable[[Any], tuple[dict[str, Estimate], object]]] = {
+    "diagnosis": figures.diagnosis_figures,
+    "tags": figures.tag_figures,
+    "searches": search_figures,
+    "malignancy": figures.malignancy_figures,
+}
+
+
+def evaluate(
+    results: str | os.PathLike[str] | Results,
+    tables: Tables | None = None,
+    *,
+    where: Where = None,
+    by: Sequence[str] = (),
+    index: "IndexSource | None" = None,
+    report: str | os.PathLike[str] | None = None,
+) -> Evaluation:
+    """Every figure that the model and the truth allow, on the images that the model has not seen.
+
+    Args:
+        results: the folder that `score` wrote.
+        tables: the truth. Without labels or tags, the images' folders name their classes.
+        where: take only the rows that match, such as `{"site": "face"}`.
+        by: columns of the tables to give figures by, beside sex, age band and site.
+        index: also judge the five nearest cases that this index gives for each image.
+        report: an HTML file to write.
+    """
+    by = [by] if isinstance(by, str) else by
+    stored = open_results(results)
+    require_rows(stored)
+    if report is not None:
+        check_output_of(stored, report, ".html", ".htm")
+    if not stored.spec.predicts and index is None:
+        raise UserError(
+            f"{stored.folder} holds only embeddings. Give --index, or score with a trained model."
+        )
+    sample = read_sample(stored, tables or Tables(), Filter.parse(where), by)
+    searches = None
+    if index is not None:
+        from dermray.retrieval.index import open_index  # costs FAISS
+
+        searches = search_sample(sample, stored, open_index(index))
+    if not (sample.diagnosis or sample.tags or searches):
+        raise UserError(_why_nothing(sample, stored))
+    possible = [sample.diagnosis, sample.tags, searches, sample.malignancy]
+    tasks = {kind: task for kind, task in zip(_FIGURES, possible, strict=True) if task}
+
+    parts = list(_subgroups(sample.cases, tasks, by))
+    headlines, details = _figures(tasks)
+    evaluation = Evaluation(
+        **headlines,
+        diagnosis=details.get("diagnosis"),
+        malignancy=details.get("malignancy"),
+        tags=details.get("tags"),
+        model=stored.spec.fingerprint,
+        images=len(stored),
+        left_out=sample.left_out,
+        missing_classes=sample.missing_classes,
+        missing_tags=sample.missing_tags,
+        strict_bmca=_strict_bmca(sample) if sample.unanswered else headlines.get("bmca"),
+        notes=[*sample.notes, *_unfamiliar(sample, next(iter(tasks.values())))],
+        subgroups=parts,
+    )
+    if report is not None:
+        write_output(report, render_report(evaluation, sample, searches, stored))
+    return evaluation
+
+
+def _figures(tasks: Mapping[str, Task]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The fields of `Figures`, and each task's details."""
+    estimates: dict[str, Estimate] = {}
+    details = {}
+    for kind, task in tasks.items():
+        found, details[kind] = _FIGURES[kind](task)
+        estimates |= {key: each for key, each in found.items() if not np.isnan(each.values[0])}
+    main = next(iter(tasks.values()))
+    return {
+        "n": len(main.rows),
+        "groups": len(pd.unique(main.groups)),
+        **{key: each.values[0] for key, each in estimates.items()},
+        "intervals": {key: interval(each.values) for key, each in estimates.items()},
+        "baselines": {key: each.baseline for key, each in estimates.items()},
+    }, details
+
+
+def _subgroups(
+    cases: pd.DataFrame, tasks: Mapping[str, Task], by: Sequence[str]
+) -> Iterator[Subgroup]:
+    judged = np.zeros(len(cases), bool)
+    for task in tasks.values():
+        judged[task.rows] = True
+    for column, value, mask in subgroups(cases, judged, by):
+        parts = {kind: part for kind, t in tasks.items() if len((part := t.within(mask)).rows)}
+        if next(iter(tasks)) in parts:
+            classes = len(np.unique(parts["diagnosis"].truth)) if "diagnosis" in parts else 0
+            yield Subgroup(column=column, value=value, classes=classes, **_figures(parts)[0])
+
+
+def _unfamiliar(sample: Sample, main: Task) -> Iterator[str]:
+    flagged = sample.cases["unfamiliar"].take(main.rows).eq("yes")
+    if flagged.mean() > _USUAL_UNFAMILIAR:
+        yield (
+            f"{flagged.mean():.0%} of these images are unlike those that the model was trained "
+            "on. --by unfamiliar judges them apart."
+        )
+
+
+def _strict_bmca(sample: Sample) -> float | None:
+    if (task := sample.diagnosis) is None:
+        return None
+    right = metrics.true_ranks(task.truth, task.scores) == 1
+    found, due = (
+        pd.Series(np.bincount(task.truth, weights, len(task.names)), task.names)
+        for weights in (task.weights * right, task.weights)
+    )
+    return found.div(due.add(pd.Series(sample.unanswered), fill_value=0), fill_value=0).mean()
+
+
+def _why_nothing(sample: Sample, results: Results) -> str:
+    spec, cases = results.spec, sample.cases
+    kinds = [("label", "--labels", spec.classes), ("tags", "--tags", spec.tags)]
+    useful = {column: flag for column, flag, names in kinds if names or not spec.predicts}
+    if cases[list(useful)].isna().all(axis=None):
+        flags = " or ".join(useful.values())
+        if cases[["label", "tags"]].notna().any(axis=None):
+            lacked = "tags" if spec.classes else "diagnoses"
+            return f"The model of {results.folder} gives no {lacked}. Give a table with {flags}."
+        return f"There is no truth for the images of {results.folder}. Give a table with {flags}."
+    why = f"No image is left to evaluate: {'; '.join(sample.left_out.phrases()) or 'no tag fits'}."
+    if sample.missing_classes.keys() == {"0", "1"}:
+        return f"{why} If 1 means malignant, name that column with --column malignant=NAME."
+    if lacking := [*sample.missing_classes, *sample.missing_tags]:
+        return (
+            f"{why} The truth has {', '.join(lacking[:8])}, and the model "
+            f"{', '.join([*spec.classes, *spec.tags][:8])}. Give other truth, or a --label-map."
+        )
+    if sample.left_out.seen and cases["split"].equals(cases["_split"]):
+        return f"{why} Score other images, or ask for these with --where split=train."
+    return why

@@ -1,0 +1,1 @@
+"""Scores an archive, in this process or on Ray Data."""

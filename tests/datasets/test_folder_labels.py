@@ -1,0 +1,43 @@
+import pytest
+
+from dermray.datasets.cases import Tables, read_cases
+from tests.joining import listing, values
+
+
+@pytest.mark.parametrize(
+    ("paths", "labels", "splits"),
+    [
+        ("mel/1.jpg nv/1.jpg 1.jpg", ["mel", "nv", None], [None] * 3),
+        ("set/mel/p1/1.jpg set/nv/p2/1.jpg", ["mel", "nv"], [None] * 2),
+        ("set/train/mel/1.jpg set/val/nv/1.jpg", ["mel", "nv"], ["train", "validation"]),
+        ("mel/train/1.jpg nv/test/1.jpg", ["mel", "nv"], ["train", "test"]),
+        ("train/mel/1.jpg train/nv/1.jpg train/unknown/1.jpg", ["mel", "nv", None], [None] * 3),
+        ("mel.zip/1.jpg nv.tar.gz/1.jpg", ["mel", "nv"], [None] * 2),
+        ("batch1.zip/mel/1.jpg batch2.zip/nv/1.jpg", ["mel", "nv"], [None] * 2),
+        ("train.zip/mel/1.jpg test.zip/nv/1.jpg", ["mel", "nv"], ["train", "test"]),
+        ("train_images/mel/1.jpg Test_set/nv/1.jpg", ["mel", "nv"], ["train", "test"]),
+        ("mel/1.jpg nv/1.jpg test/nv/2.jpg", ["mel", "nv", "nv"], [None, None, "test"]),
+        ("test/mel/1.jpg test/nv/1.jpg", ["mel", "nv"], [None] * 2),
+        ("north/mel/1.jpg south/nv/1.jpg", ["mel", "nv"], [None] * 2),
+        ("north/mel/1.jpg south/nv/1.jpg south/1.jpg 1.jpg", ["mel", "nv", None, None], [None] * 4),
+        (
+            "lesion/mel/1.jpg lesion/nv/1.jpg healthy/1.jpg",
+            ["lesion"] * 2 + ["healthy"],
+            [None] * 3,
+        ),
+        ("mel/bcc/1.jpg nv/df/1.jpg", ["mel", "nv"], [None] * 2),
+        ("acne/scar/1.jpg eczema/arm/1.jpg", ["acne", "eczema"], [None] * 2),
+        ("photos/1.jpg photos/2.jpg", [None] * 2, [None] * 2),
+        ("images_part_1/1.jpg images_part_2/2.jpg", [None] * 2, [None] * 2),
+    ],
+)
+def test_folders_give_classes_and_splits(paths, labels, splits):
+    cases = read_cases(listing(paths), Tables(), folder_labels=True)
+    assert (values(cases["label"]), values(cases["split"])) == (labels, splits)
+
+
+def test_a_source_named_test_or_train_is_split_so():
+    images = listing("mel/1.jpg nv/2.jpg mel/3.jpg", source=["train", "train", "test"])
+    cases = read_cases(images, Tables(), folder_labels=True)
+    assert values(cases["label"]) == ["mel", "nv", "mel"]
+    assert values(cases["split"]) == ["train", "train", "test"]

@@ -1,0 +1,1 @@
+"""What the loop is fed: examples, their sampling and their augmentation."""

@@ -1,0 +1,38 @@
+"""The splits that a recipe asks for."""
+
+from typing import Any
+
+import pandas as pd
+
+from dermray.datasets.splits import fold_splits, split_cases
+from dermray.errors import UserError
+from dermray.model.folder import Model
+from dermray.model.membership import Membership
+from dermray.training.recipe import Recipe
+
+
+def choose_splits(cases: pd.DataFrame, recipe: Recipe, parent: Model | None) -> list[pd.Series]:
+    """One split of the cases, or one for each fold."""
+    if parent and parent.spec.split_sha256:
+        cases = cases.assign(parent_split=_as_seen_by(parent, cases))
+    shared: dict[str, Any] = {"validation": recipe.validation, "seed": recipe.seed}
+    if recipe.folds:
+        splits = fold_splits(cases, recipe.folds, **shared)
+    else:
+        column, _, value = (recipe.hold_out or "").partition("=")
+        hold_out = (column.strip(), value) if column else None
+        splits = [split_cases(cases, test=recipe.test, hold_out=hold_out, **shared)]
+    for needed in ("train", "validation"):
+        if not all((split == needed).any() for split in splits):
+            new = " that init was not trained on" if parent else ""
+            raise UserError(
+                f"No image is left for the {needed} split. Add more lesions or patients{new}."
+            )
+    return splits
+
+
+def _as_seen_by(parent: Model, cases: pd.DataFrame) -> list[str]:
+    """What a parent has learned from would flatter the model, so must not be drawn to judge it."""
+    known = Membership.unpack(parent.read(parent.spec.split_file))
+    ids = cases[["sha256", "lesion_id", "patient_id", "image_id"]].astype(object)
+    return [known.split_of(*row) for row in ids.where(ids.notna(), None).itertuples(index=False)]

@@ -1,0 +1,1 @@
+"""What follows the last step: calibration, rules and the model card."""

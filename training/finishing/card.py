@@ -1,0 +1,154 @@
+"""The model card and the training curves."""
+
+import io
+import re
+from collections.abc import Sequence
+from pathlib import PurePath
+
+import numpy as np
+import pyarrow as pa
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+import dermray
+from dermray import metrics
+from dermray.console import counted
+from dermray.datasets import SPLITS
+from dermray.model.folder import Model
+from dermray.model.spec import ModelSpec
+from dermray.training.data.examples import UNLABELLED, Examples
+from dermray.training.fit import Outcome
+from dermray.training.job import Epoch
+from dermray.training.recipe import Recipe
+from dermray.vocabulary.diagnoses import display_name
+
+CURVES_FILE = "curves.png"
+CURVES_LINK = f"![Training curves]({CURVES_FILE})"
+_NOTICE = "For research and data curation. This is not a medical device."
+
+
+def held_out_figures(
+    scored: pa.Table, rows: np.ndarray, examples: Examples, recipe: Recipe
+) -> dict[str, float]:
+    """Figures from the RESULTS rows of these examples, less any that a parent model had seen."""
+    usable = (np.array(scored["split"]) == "test") & (np.array(scored["status"]) == "ok")
+
+    def outputs(prefix: str, names: Sequence[str], chosen: np.ndarray) -> np.ndarray:
+        return np.column_stack([np.array(scored[prefix + name])[chosen] for name in names])
+
+    figures = {}
+    if (labelled := usable & (examples.labels[rows] != UNLABELLED)).any():
+        labels = examples.labels[rows][labelled]
+        probabilities = outputs("prob_", examples.classes, labelled)
+        figures["BMCA"] = metrics.bmca(labels, probabilities)
+        figures["mean AUC"] = metrics.mean_auc(labels, probabilities)
+        figures["top-1"] = metrics.top_k(labels, probabilities, 1)
+        figures["calibration error"] = metrics.calibration_error(
+            labels, probabilities, balanced=recipe.prior == "uniform"
+        )
+    if (tagged := usable & examples.tagged[rows]).any():
+        truth = examples.tag_truth[rows][tagged]
+        switched_on = scored["tags"].filter(pa.array(tagged)).to_pylist()
+        predicted = np.array([[tag in names for tag in examples.tags] for names in switched_on])
+        blind = np.broadcast_to(examples.tag_frequencies(), truth.shape)
+        figures["tag MAP"] = metrics.mean_average_precision(
+            truth, outputs("tag_", examples.tags, tagged)
+        )
+        figures["tag MAP by frequency alone"] = metrics.mean_average_precision(truth, blind)
+        figures["tag macro F"] = metrics.macro_f(truth, predicted)
+    return figures
+
+
+def figures_line(figures: dict[str, float]) -> str:
+    return ", ".join(f"{name} {value:.3f}" for name, value in figures.items())
+
+
+def model_card(
+    outcome: Outcome, recipe: Recipe, examples: Examples, figures: dict[str, float]
+) -> str:
+    spec, history = outcome.model.spec, outcome.history
+    how = "at one view, for want of time" if outcome.views == 1 else "with default settings"
+    best = min(reversed(history), key=lambda epoch: epoch.validation_loss)
+    halfway = ", and averaged with the model that it began from" if outcome.halfway else ""
+    inputs = ", ".join(["the photo", *spec.members[0].metadata.fields])
+    counts = [examples.class_counts(examples.rows(split)) for split in SPLITS]
+    tag_counts = [examples.tag_truth[examples.rows(split)].sum(axis=0) for split in SPLITS]
+    data = [
+        *zip([f"{display_name(name)} ({name})" for name in spec.classes], *counts, strict=True),
+        *zip([f"tag: {name}" for name in spec.tags], *tag_counts, strict=True),
+        ("all images", *(len(examples.rows(split)) for split in SPLITS)),
+    ]
+    sections = [
+        f"# dermray model {spec.fingerprint}",
+        _NOTICE,
+        f"`{recipe.backbone}` at {recipe.image_size} pixels, trained by dermray "
+        f"{dermray.__version__}{' on ' + spec.photos if spec.photos else ''}. It takes {inputs}. "
+        f"Epoch {best.number} of {len(history)} was kept, from {history[-1].minutes:.1f} minutes "
+        f"of training{halfway}. `recipe.json` has every setting.",
+        recipe.init and f"It began from `{PurePath(recipe.init).name}`, whose licence applies too.",
+        recipe.notes,
+        "## Data",
+        split_caveat(examples) or "No patient, lesion or file is in more than one split.",
+        _table(["", *SPLITS], data),
+        "## Figures",
+        f"On the test split, which chose nothing, {how}. They hold only for photos "
+        "like these; `dermray evaluate` adds intervals and subgroups."
+        if figures
+        else "There was no test image that it had not seen.",
+        _table(["figure", "value"], [(name, f"{value:.3f}") for name, value in figures.items()]),
+        CURVES_LINK,
+    ]
+    return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def ensemble_card(spec: ModelSpec, summary: str, members: Sequence[Model]) -> str:
+    """With its members' cards, as their data and licences are its own."""
+    sections = [f"# dermray ensemble {spec.fingerprint}", _NOTICE, summary]
+    for member in members:
+        card = member.card() or f"# dermray model {member.spec.fingerprint}"
+        paragraphs = re.sub(r"^#", "##", card.strip(), flags=re.MULTILINE).split("\n\n")
+        sections += [text for text in paragraphs if text not in (_NOTICE, CURVES_LINK)]
+    return "\n\n".join(sections) + "\n"
+
+
+def split_caveat(examples: Examples) -> str | None:
+    patients = examples.listing["patient_id"].is_null().to_numpy()
+    if not (unknown := int((patients & (examples.lesions < 0)).sum())):
+        return None
+    return (
+        f"No lesion or patient id is known for {counted(unknown, 'image')}. If some show the same "
+        "lesion, the split may part them and the figures flatter: give the ids with --metadata."
+    )
+
+
+def curves(*histories: Sequence[Epoch]) -> bytes:
+    """Of one run, or of each fold."""
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    losses, scores = figure.subplots(1, 2)
+    for history in histories:
+        numbers = [epoch.number for epoch in history]
+        losses.plot(numbers, [epoch.training_loss for epoch in history], "C0.-", label="training")
+        losses.plot(
+            numbers, [epoch.validation_loss for epoch in history], "C1.-", label="validation"
+        )
+        for colour, name in enumerate(history[0].figures):
+            values = [epoch.figures[name] for epoch in history]
+            scores.plot(numbers, values, f"C{colour}.-", label=name)
+    for axes, title in [(losses, "Loss"), (scores, "Validation, one view")]:
+        axes.set(title=title, xlabel="epoch")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(
+            handles=list({line.get_label(): line for line in axes.lines}.values()), frameon=False
+        )
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=90)
+    return buffer.getvalue()
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    def line(cells: Sequence[object]) -> str:
+        texts = (str(cell).replace("|", r"\|").replace("<", r"\<") for cell in cells)
+        return f"| {' | '.join(texts)} |"
+
+    return "\n".join(map(line, [header, ["---"] * len(header), *rows])) if rows else ""
