@@ -1,20 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
-STAGES := training pipelines retrieval serving
-# These let mypy, import-linter and editors find the stages under their import names.
-LINKS := $(STAGES:%=dermray/%)
 
 .PHONY: setup demo lint test test-cluster tools quick bench constraints
 
-setup: .venv/installed $(LINKS)
+setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
-
-$(LINKS):
-	ln -s ../$(@F) $@
 
 demo: setup
 	$(BIN)/dermray demo

@@ -23,7 +23,8 @@ from dermray.images.sources import open_sources
 from dermray.model.head import activate
 from dermray.model.views import View
 from dermray.storage.locations import Location
-from dermray.training.data.examples import Examples, usable_cases
+from dermray.training.data.cases import usable_cases
+from dermray.training.data.examples import Examples
 from dermray.training.data.photos import PhotoCache
 from dermray.training.finishing.calibration import calibrate
 from dermray.training.finishing.refitting import Embedded

@@ -24,7 +24,8 @@ from dermray.images.sources import open_sources
 from dermray.model.runtimes import local_device, usable_cores
 from dermray.model.runtimes.torch import arithmetic
 from dermray.storage.locations import Location
-from dermray.training.data.examples import Examples, usable_cases
+from dermray.training.data.cases import usable_cases
+from dermray.training.data.examples import Examples
 from dermray.training.data.photos import PhotoCache
 from dermray.training.job import Job
 from dermray.training.loop import Loop

@@ -4,7 +4,6 @@ For research and data curation. This is not a medical device.
 """
 
 import os
-from pathlib import Path
 
 import lazy_loader
 
@@ -17,11 +16,6 @@ os.environ.update(
     OPENVINO_TELEMETRY_OPTOUT="1",
     HF_HUB_DISABLE_TELEMETRY="1",
 )
-
-# The stages are imported as `dermray.training` and so on, so that a user's own `training.py`
-# cannot shadow one. A wheel holds them inside this package; a checkout keeps them beside it.
-if not (Path(__file__).parent / "training").exists():
-    __path__.append(str(Path(__file__).parent.parent))
 
 # The public names are listed in `__init__.pyi`, and imported on first use: `import dermray` must
 # not cost torch, Ray or FAISS.

@@ -31,10 +31,10 @@ class Erased:
     def pack(self) -> bytes:
         return "\n".join(sorted(self.hashes)).encode()
 
-    def with_images(self, cases: pa.Table) -> "Erased":
+    def with_images(self, cases: pa.Table) -> Erased:
         return self._plus(_hash("image", digest) for digest in cases["digest"].to_pylist())
 
-    def with_lesions(self, cases: pa.Table) -> "Erased":
+    def with_lesions(self, cases: pa.Table) -> Erased:
         pairs = set(zip(_ids(cases, "lesion_id"), _ids(cases, "patient_id"), strict=True))
         # A lesion of nobody's is erased for every patient, so only where no photo says whose it is.
         pairs -= {(lesion, None) for lesion, patient in pairs if patient}
@@ -45,7 +45,7 @@ class Erased:
             if lesion
         )
 
-    def with_patients(self, cases: pa.Table) -> "Erased":
+    def with_patients(self, cases: pa.Table) -> Erased:
         return self._plus(_hash("patient", id_) for id_ in _ids(cases, "patient_id") if id_)
 
     def covers(self, cases: pa.Table) -> np.ndarray:
@@ -64,7 +64,7 @@ class Erased:
             names += [("lesion", lesion, who) for who in ((patient, None) if patient else [...])]
         return any(_hash(*name) in self.hashes for name in names)
 
-    def _plus(self, hashes: Iterable[str]) -> "Erased":
+    def _plus(self, hashes: Iterable[str]) -> Erased:
         return Erased(self.hashes.union(hashes))
 
 

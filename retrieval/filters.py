@@ -39,7 +39,7 @@ class Filter:
     conditions: tuple[tuple[str, str], ...] = ()
 
     @classmethod
-    def parse(cls, where: Where) -> "Filter":
+    def parse(cls, where: Where) -> Filter:
         if isinstance(where, Mapping):
             where = [
                 f"{column}={value}"

@@ -43,7 +43,7 @@ class Index:
     """One commit of an index. It answers any number of threads, whatever a writer does next."""
 
     def __init__(
-        self, folder: Location, manifest: IndexManifest, earlier: "Index | None" = None
+        self, folder: Location, manifest: IndexManifest, earlier: Index | None = None
     ) -> None:
         self.folder, self.manifest = folder, manifest
         width, compression = manifest.model.embedding_width, manifest.compression
@@ -108,7 +108,7 @@ class Index:
         """Refuse a model whose embeddings do not compare with the index's."""
         self.manifest.require_model(spec, self.folder, what)
 
-    def latest(self) -> "Index":
+    def latest(self) -> Index:
         """This index if it is still current, which costs one small read, or else the newer one."""
         return _open(self.folder, self)
 

@@ -83,7 +83,7 @@ class OpenSegment:
     def __init__(self, folder: Location, entry: Segment, width: int) -> None:
         self.folder, self.entry, self._width = folder, entry, width
 
-    def load(self) -> "OpenSegment":
+    def load(self) -> OpenSegment:
         """Map all that a search needs, so that it no longer matters what a writer does."""
         _ = self.records, self.vectors, self._thumbnails if self.folder.is_local else None
         return self

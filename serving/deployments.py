@@ -39,7 +39,7 @@ class Settings(BaseModel, extra="forbid"):
 class ModelReplica:
     """Takes as many threads as it was given CPUs, and a GPU if it was given a share of one."""
 
-    def __init__(self, source: "str | ray.ObjectRef[Model]", how: Backend | Settings) -> None:
+    def __init__(self, source: str | ray.ObjectRef[Model], how: Backend | Settings) -> None:
         confine_replica()
         model = open_model(source) if isinstance(source, str) else ray.get(source)
         given = ray.get_runtime_context().get_assigned_resources()
@@ -80,7 +80,7 @@ async def _call(method: DeploymentHandle, *arguments: Any) -> Any:
             raise
         except RayTaskError:
             raise
-        except (RayError, RayServeException):
+        except RayError, RayServeException:
             continue
     raise unavailable("The model is restarting.", 5)
 

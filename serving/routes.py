@@ -149,7 +149,7 @@ def _predicted(answer: Answer) -> dict[str, Any]:
 async def _found(
     form: schemas.Upload, question: Question, answer: Answer, service: Service
 ) -> dict[str, Any]:
-    def search(index: "Index") -> dict[str, Any]:
+    def search(index: Index) -> dict[str, Any]:
         [neighbors] = index.search(
             answer.prediction.embedding[None],
             form.k,

@@ -127,7 +127,7 @@ class Service:
                     complaint = str(error)
                     say(f"Giving no similar cases until the index can be used again. {complaint}")
 
-    def _use(self, index: "Index") -> None:
+    def _use(self, index: Index) -> None:
         index.require_model(self.spec, "the one being served")
         _ = index.choices  # cached, so that no request waits for them
         self.index = index

@@ -23,7 +23,8 @@ from dermray.model.runtimes import local_device
 from dermray.model.spec import fingerprint
 from dermray.results import ResultsManifest, write_results
 from dermray.storage.locations import Location
-from dermray.training.data.examples import Examples, usable_cases
+from dermray.training.data.cases import usable_cases
+from dermray.training.data.examples import Examples
 from dermray.training.data.metadata import fit_encoding, telling_blanks
 from dermray.training.data.photos import PhotoCache
 from dermray.training.data.splitting import choose_splits

@@ -133,7 +133,7 @@ def fold_splits(
     if "split" in cases and (is_test := _ranks(cases["split"]).to_numpy() == _TEST).any():
         of_image = group_ids(cases)
         is_test = np.isin(of_image, of_image[is_test])
-        say(f"Keeping your test split out of the folds: {counted(is_test.sum(), 'image')}.")
+        say(f"Keeping your test split out of the folds: {counted(int(is_test.sum()), 'image')}.")
         cases = cases[~is_test]
     groups = _Groups(cases, seed)
     if not 2 <= folds <= len(groups.sizes):

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 from dermray.model.metadata import MetadataEncoding
 from dermray.model.views import FULL_VIEWS, View
 from dermray.storage.store import Manifest
+from dermray.vocabulary.diagnoses import is_malignant
 
 
 def fingerprint(*parts: Any) -> str:
@@ -78,6 +79,7 @@ class ModelSpec(Manifest):
     members: tuple[Member, ...] = Field(min_length=1)
     views: tuple[View, ...]
     classes: tuple[str, ...] = ()
+    malignant: dict[str, bool] = Field(default={})  # for each class of which training knew it
     tags: tuple[str, ...] = ()
     tag_threshold: TagThreshold | None = None
     stopping: StoppingRule | None = None
@@ -104,6 +106,10 @@ class ModelSpec(Manifest):
     def predicts(self) -> bool:
         """False for a model that gives only embeddings."""
         return bool(self.classes or self.tags)
+
+    def is_malignant(self, name: str) -> bool | None:
+        """Of one of its classes. None if neither the model nor the vocabulary knows."""
+        return self.malignant.get(name, is_malignant(name))
 
     @property
     def typical_views(self) -> int:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Generic, Self, TypeVar
+from typing import Self
 
 from pydantic import BaseModel, ValidationError
 
@@ -40,11 +40,9 @@ class _Header(BaseModel):
     version: int
 
 
-M = TypeVar("M", bound=Manifest)
-Versioned = TypeVar("Versioned", bound=BaseModel)
-
-
-def parse_versioned(data: bytes, kind: type[Versioned], where: object) -> Versioned:
+def parse_versioned[Versioned: BaseModel](
+    data: bytes, kind: type[Versioned], where: object
+) -> Versioned:
     """Parse JSON whose `format` is the default of `kind`, and whose `version` is no newer."""
     known_format, known_version = (kind.model_fields[key].default for key in ("format", "version"))
     try:
@@ -63,7 +61,7 @@ def parse_versioned(data: bytes, kind: type[Versioned], where: object) -> Versio
         raise UserError(f"{where} is damaged, or is not {known_format} ({cause}).") from None
 
 
-def read_manifest(folder: Location, kind: type[M]) -> M | None:
+def read_manifest[M: Manifest](folder: Location, kind: type[M]) -> M | None:
     """The last commit, or None if there has been none."""
     file = Location.of(folder) / MANIFEST
     try:
@@ -79,7 +77,7 @@ def store_folders(paths: Iterable[str]) -> tuple[str, ...]:
     return tuple({path[: path.rindex("/") + 1] for path in paths if path.endswith(marks)})
 
 
-class Writer(Generic[M]):
+class Writer[M: Manifest]:
     """The right to change a store, held for the length of a `with` block.
 
     Write parts under names that contain `new_name()`, then `commit` a manifest that lists them.

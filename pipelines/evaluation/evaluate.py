@@ -42,7 +42,7 @@ def evaluate(
     *,
     where: Where = None,
     by: Sequence[str] = (),
-    index: "IndexSource | None" = None,
+    index: IndexSource | None = None,
     report: str | os.PathLike[str] | None = None,
 ) -> Evaluation:
     """Every figure that the model and the truth allow, on the images that the model has not seen.

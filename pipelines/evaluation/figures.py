@@ -187,8 +187,8 @@ def tag_figures(task: Task) -> tuple[dict[str, Estimate], TagFigures]:
         ),
         "tag_macro_f": Estimate(macro[2], float(defined_mean(all_on))),
     }
-    tags = dict(zip(task.names, map(as_rates, counts, rates), strict=True))
-    tagged = task.truth.any(axis=1).sum()
+    tags = dict(zip(task.names, map(as_rates, counts, rates, strict=True), strict=True))
+    tagged = int(task.truth.any(axis=1).sum())
     return headlines, TagFigures(tags=tags, macro=as_rates(len(task.rows), macro), tagged=tagged)
 
 

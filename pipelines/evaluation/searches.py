@@ -29,11 +29,11 @@ class Searches(Task):
     tag_hits: np.ndarray
     chance_precisions: np.ndarray
     chance_tag_hits: np.ndarray
-    index: "Index"
-    examples: "list[Example]"
+    index: Index
+    examples: list[Example]
 
 
-def search_sample(sample: Sample, results: Results, index: "Index") -> Searches | None:
+def search_sample(sample: Sample, results: Results, index: Index) -> Searches | None:
     from dermray.retrieval.quality import measure_quality  # costs FAISS
 
     if results.manifest.out_of_fold:

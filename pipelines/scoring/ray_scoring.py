@@ -48,7 +48,7 @@ def plan_pool(backend: Backend) -> Pool:
 
 @dataclass
 class _Actor:
-    model: "ray.ObjectRef[Model]"
+    model: ray.ObjectRef[Model]
     backend: Backend
     cpus: int
     views: Views
@@ -72,7 +72,7 @@ def score_on_ray(
     pool: Pool,
     views: Views,
     heatmaps: bool,
-) -> Generator[pa.Table, None, None]:
+) -> Generator[pa.Table]:
     """Each shard's rows, as they are finished."""
     actors = min(pool.actors, len(shards))
     each = f"{counted(pool.cpus, 'CPU')}{' and a GPU' if pool.gpus else ''}"

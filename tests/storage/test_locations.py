@@ -45,7 +45,8 @@ def test_other_kinds_of_url_are_refused():
 
 
 def test_local_work_does_not_import_boto3(tmp_path):
-    code = "import sys, dermray.storage.locations as s; list(s.Location.of('.').walk()); print(*sys.modules)"
+    code = "import sys, dermray.storage.locations as s;"
+    code += "list(s.Location.of('.').walk()); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
     assert "botocore" not in modules
 

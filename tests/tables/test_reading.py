@@ -42,7 +42,7 @@ def workbook(merged="", **sheets):
             targets += f'<Relationship Id="{name}" Type="{office}/worksheet" '
             targets += f'Target="worksheets/{name}.xml"/>'
             data = "".join(
-                f'<row r="{n}">{"".join(map(cell, row, (f"{c}{n}" for c in "ABCDEF")))}</row>'
+                f'<row r="{n}">{"".join(cell(v, f"{chr(65 + i)}{n}") for i, v in enumerate(row))}</row>'
                 for n, row in enumerate(rows, 1)
             )
             merges = merged and f'<mergeCells><mergeCell ref="{merged}"/></mergeCells>'

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,6 @@ from dermray.training.data.metadata import MetadataDropout
 from dermray.training.data.photos import PhotoCache
 from dermray.training.recipe import Recipe
 
-Item = TypeVar("Item")
 _Sample = tuple[int, np.ndarray, np.ndarray]
 _BATCHES_AHEAD = 2
 
@@ -70,7 +69,7 @@ class Batches:
         )
 
 
-def _prefetched(
+def _prefetched[Item](
     make: Callable[[Item], _Sample], groups: Iterable[Sequence[Item]]
 ) -> Iterator[Batch]:
     pending: deque[list[Future[_Sample]]] = deque()

@@ -18,7 +18,7 @@ from dermray.model.spec import BackboneSpec, fingerprint
 from dermray.model.views import View, render
 from dermray.storage.locations import Location, cache_folder
 
-_GRAPH_REVISION = 1  # raise it when `convert` changes, so that cached graphs are made again
+_GRAPH_REVISION = 2  # raise it when `convert` changes, so that cached graphs are made again
 
 
 @cache
@@ -98,10 +98,8 @@ def convert(model: Model, backbone: BackboneSpec) -> Path:
     example = torch.zeros(1, backbone.image_size, backbone.image_size, 3, dtype=torch.uint8)
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            traced = torch.jit.trace(network, example, check_trace=False)
-            graph = ov.convert_model(
-                traced, example_input=example, input=[(example.shape, ov.Type.u8)]
-            )
+            program = torch.export.export(network, (example,))
+            graph = ov.convert_model(program, input=[(example.shape, ov.Type.u8)])
     except Exception as error:  # the converter has no common class for its failures
         raise NotImplementedError(str(error).strip().partition("\n")[0]) from error
     with tempfile.TemporaryDirectory() as scratch:

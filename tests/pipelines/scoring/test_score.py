@@ -330,7 +330,8 @@ def test_a_killed_run_on_one_cpu_resumes_to_the_local_answers(
     ]
     arguments += ["--metadata", lesions / "labels.csv", "--precision", "fp32"]
     eager = (
-        "from dermray.pipelines.scoring import score as s; s._COMMIT_SECONDS = 0; s._SHARD_SECONDS = 0.02;"
+        "from dermray.pipelines.scoring import score as s;"
+        "s._COMMIT_SECONDS = 0; s._SHARD_SECONDS = 0.02;"
         "from dermray.__main__ import main; main()"
     )
     run = psutil.Popen(["taskset", "-c", cpu, sys.executable, "-c", eager, *arguments])
