@@ -49,7 +49,9 @@ def _covering(label: str) -> tuple[str, ...]:
     """Every class that holds the label, narrowest first, down to benign or malignant."""
     malignant = is_malignant(label)
     verdict = () if malignant is None else ("Malignant" if malignant else "Benign",)
-    return lineage(label) + verdict
+    own, *broader = lineage(label)
+    preferred = {_DIAGNOSES.terms.get(term, {}).get("prefers") for term in lineage(label)}
+    return (own, *sorted(broader, key=lambda term: term not in preferred), *verdict)
 
 
 def narrower_label(first: str, second: str) -> str | None:

@@ -16,6 +16,18 @@ def test_other_sources_map_onto_ham10000():
     assert mapped(labels, HAM10000) == ["mel", "mel", *["akiec"] * 3, "bkl", "nv", "-", "-"]
 
 
+def test_only_the_invasive_carcinoma_is_scc_for_a_model_that_also_has_akiec():
+    labels = ["AK", "Bowen's disease", "akiec", "SCC", "SCCKA", "keratoacanthoma"]
+    assert mapped(labels, [*HAM10000, "scc"]) == ["akiec"] * 3 + ["scc"] * 3
+    assert mapped(labels, HAM10000) == ["akiec"] * 6
+
+
+def test_every_code_of_milk10k_is_benign_or_malignant():
+    assert all(map(is_malignant, ["AKIEC", "BCC", "MAL_OTH", "MEL", "SCCKA", "other malignant"]))
+    benign = ["BEN_OTH", "BKL", "DF", "INF", "NV", "VASC", "other benign", "inflammatory"]
+    assert {is_malignant(code) for code in benign} == {False}
+
+
 def test_a_broad_truth_is_not_guessed_into_a_narrow_class():
     assert mapped(["akiec", "benign", "Bowen's disease"], ["AK", "SCC", "NV"]) == ["-", "-", "SCC"]
 

@@ -49,6 +49,7 @@ def test_a_coded_sex_is_not_guessed():
         ("trunk", "torso"),
         ("Left FOREARM", "forearm"),
         ("Head and neck", "head/neck"),
+        ("head_neck_face", "head/neck"),
         ("back of the hand", "hand"),
     ],
 )
