@@ -41,10 +41,10 @@ def workbook(merged="", **sheets):
             names += f'<sheet name="{name}" sheetId="{len(names)}" r:id="{name}"/>'
             targets += f'<Relationship Id="{name}" Type="{office}/worksheet" '
             targets += f'Target="worksheets/{name}.xml"/>'
-            data = "".join(
-                f'<row r="{n}">{"".join(cell(v, f"{chr(65 + i)}{n}") for i, v in enumerate(row))}</row>'
-                for n, row in enumerate(rows, 1)
-            )
+            data = ""
+            for n, row in enumerate(rows, 1):
+                cells = "".join(cell(v, f"{chr(65 + i)}{n}") for i, v in enumerate(row))
+                data += f'<row r="{n}">{cells}</row>'
             merges = merged and f'<mergeCells><mergeCell ref="{merged}"/></mergeCells>'
             sheet = f'<worksheet xmlns="{main}"><sheetData>{data}</sheetData>{merges}</worksheet>'
             book.writestr(f"xl/worksheets/{name}.xml", sheet)
