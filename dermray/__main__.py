@@ -7,12 +7,13 @@ import typer
 
 import dermray
 from dermray.cli import audit, demo, download, evaluate, explain, index, labels, score, serve, train
-from dermray.console import say
+from dermray.cli.options import Commands
+from dermray.console import console, printable
 from dermray.errors import UserError
 
 _USER_ERROR = 2
 
-app = typer.Typer(
+app = Commands(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,  # its tracebacks can show patients' fields
@@ -31,13 +32,13 @@ app.command()(audit.audit)
 app.command()(index.search)
 app.command()(serve.serve)
 
-index_app = typer.Typer(no_args_is_help=True, help="Build and update an index of similar cases.")
+index_app = Commands(no_args_is_help=True, help="Build and update an index of similar cases.")
 index_app.command()(index.build)
 index_app.command()(index.add)
 index_app.command()(index.remove)
 app.add_typer(index_app, name="index")
 
-labels_app = typer.Typer(no_args_is_help=True, help="Reconcile the label names of several sources.")
+labels_app = Commands(no_args_is_help=True, help="Reconcile the label names of several sources.")
 labels_app.command()(labels.merge)
 app.add_typer(labels_app, name="labels")
 
@@ -64,7 +65,7 @@ def main() -> None:
     try:
         app(prog_name="dermray")
     except UserError as error:
-        say(f"Error: {error}", style="red")
+        console.print(printable(f"Error: {error}"), style="red")
         sys.exit(_USER_ERROR)
 
 

@@ -1,5 +1,10 @@
-"""Messages and progress bars. They go to stderr, which leaves stdout to `--json`."""
+"""Messages and progress bars.
 
+Messages are records of the logger "dermray". Until a program configures logging, they are shown on
+stderr, which leaves stdout to `--json`.
+"""
+
+import logging
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -11,11 +16,58 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 # No markup: file names and labels are users' text, and may hold brackets.
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
+logger = logging.getLogger("dermray")
+
 _SECONDS_BETWEEN_LOG_LINES = 30
 
 
-def say(message: str, style: str | None = None) -> None:
-    console.print(printable(message), style=style)
+class _Terminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        console.print(record.getMessage(), style="yellow" if record.levelno > logging.INFO else "")
+
+
+_terminal = _Terminal()
+
+
+def say(message: str) -> None:
+    """Report progress or a summary. `--quiet` hides it."""
+    _report(logging.INFO, message)
+
+
+def warn(message: str) -> None:
+    """Report what the user must know even under `--quiet`, such as input that was left out."""
+    _report(logging.WARNING, message)
+
+
+def heading(title: str) -> None:
+    if _is_shown_on_terminal(logging.INFO):
+        console.rule(title)
+    else:
+        say(title)
+
+
+@contextmanager
+def messages_on_terminal(level: int) -> Iterator[None]:
+    """Show messages of this level and above, whatever a library has done to the root logger."""
+    before = logger.level, logger.propagate, logger.handlers
+    logger.setLevel(level)
+    logger.propagate, logger.handlers = False, [_terminal]
+    try:
+        yield
+    finally:
+        logger.setLevel(before[0])
+        logger.propagate, logger.handlers = before[1:]
+
+
+def _report(level: int, message: str) -> None:
+    if logger.hasHandlers():
+        logger.log(level, printable(message), stacklevel=3)
+    elif _is_shown_on_terminal(level):
+        _terminal.handle(logging.makeLogRecord({"msg": printable(message), "levelno": level}))
+
+
+def _is_shown_on_terminal(level: int) -> bool:
+    return level >= logger.level and (_terminal in logger.handlers or not logger.hasHandlers())
 
 
 def printable(text: str) -> str:
@@ -50,7 +102,7 @@ def progress(
         TimeRemainingColumn(),
         console=console,
         transient=True,
-        disable=not console.is_terminal,
+        disable=not (console.is_terminal and _is_shown_on_terminal(logging.INFO)),
         speed_estimate_period=120,
     )
     task = bar.add_task(title, total=total, status="")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import dermray
 from dermray.cluster import ray_session
-from dermray.console import console, say
+from dermray.console import heading, say
 from dermray.datasets.synthetic import write_lesions
 from dermray.errors import UserError
 from dermray.storage.locations import Location
@@ -41,34 +41,34 @@ def demo(out: str | os.PathLike[str] = "runs/demo") -> None:
         for cases in (known, new)
     }
 
-    console.rule("Draw lesions")
+    heading("Draw lesions")
     for cases, lesions, first in [(known, 90, 0), (new, 30, 1000)]:
         if not (cases / "labels.csv").exists():
             write_lesions(cases, lesions, first)
         say(f"{2 * lesions} photos of {lesions} lesions: {cases}")
     with ray_session():
-        console.rule("Train on Ray Train")
+        heading("Train on Ray Train")
         dermray.train(known / "images", model, truth[known], settings=_TINY_NETWORK)
-        console.rule("Score on Ray Data")
+        heading("Score on Ray Data")
         for cases in (known, new):
             images, metadata = cases / "images", cases / "labels.csv"
             dermray.score(images, model, f"{cases}-scores", metadata=metadata, engine="ray")
 
-    console.rule("Index the known lesions, and evaluate on the new ones")
+    heading("Index the known lesions, and evaluate on the new ones")
     dermray.build_index(f"{known}-scores", index, truth[known])
     report = folder / "report.html"
     evaluation = dermray.evaluate(f"{new}-scores", truth[new], index=index, report=report)
     say(f"BMCA {evaluation.bmca:.3f} on {evaluation.n} new photos; chance is 0.333.")
-    console.rule("Audit the new photos, and export their scores")
+    heading("Audit the new photos, and export their scores")
     audit = dermray.audit(f"{new}-scores", truth[new])
     say(" ".join(f"{finding}: {count}." for finding, count in audit.tally() if count is not None))
     dermray.export(f"{new}-scores", folder / "scores.csv")
-    console.rule("Explain one photo, and find its like")
+    heading("Explain one photo, and find its like")
     photo = min((new / "images").iterdir())
     dermray.explain(photo, model, out=folder / "heatmap.png")
     dermray.search(photo, index, out=folder / "similar.png")
 
-    console.rule("Next")
+    heading("Next")
     say(next_steps(folder))
 
 

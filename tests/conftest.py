@@ -1,5 +1,6 @@
 """Drawn lesions and a tiny trained model, shared by all tests. Treat them as read-only."""
 
+import logging
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import dermray
+from dermray.console import messages_on_terminal
 from dermray.datasets.synthetic import write_lesions
 from tests.s3 import place, relay, s3  # noqa: F401
 from tests.table_fixtures import join  # noqa: F401
@@ -36,7 +38,9 @@ def _private_environment(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.delenv("RAY_ADDRESS", raising=False)
-        yield
+        # pytest configures logging, but tests read messages from stderr, as a user does.
+        with messages_on_terminal(logging.INFO):
+            yield
 
 
 @pytest.fixture(scope="session")

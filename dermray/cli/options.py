@@ -1,9 +1,14 @@
 """Options that several commands share."""
 
-from typing import TYPE_CHECKING, Annotated, Literal
+import functools
+import inspect
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from dermray.console import messages_on_terminal
 from dermray.errors import UserError
 
 if TYPE_CHECKING:
@@ -46,6 +51,31 @@ Precision = Annotated[
     Literal["auto", "fp32", "bf16", "fp16", "int8"],
     typer.Option(help="Its arithmetic. No runtime offers int8."),
 ]
+_Quiet = Annotated[bool, typer.Option("--quiet", help="Print only results, warnings and errors.")]
+
+
+class Commands(typer.Typer):
+    """A group of commands, each of which gains `--quiet`."""
+
+    def command(self, *arguments: Any, **settings: Any) -> Callable[[Any], Any]:
+        register = super().command(*arguments, **settings)
+        return lambda function: register(_with_quiet(function))
+
+
+def _with_quiet(function: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(function)
+    def command(*, quiet: bool, **options: Any) -> None:
+        with messages_on_terminal(logging.WARNING if quiet else logging.INFO):
+            function(**options)
+
+    # Typer reads a command's options from its signature and its annotations.
+    own = inspect.signature(function).parameters.values()
+    quiet = inspect.Parameter(
+        "quiet", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_Quiet
+    )
+    command.__signature__ = inspect.Signature([*own, quiet])  # type: ignore[attr-defined]
+    command.__annotations__ = function.__annotations__ | {"quiet": _Quiet}
+    return command
 
 
 def pairs(flag: str, values: Many) -> dict[str, str]:
