@@ -22,6 +22,7 @@ from dermray.errors import ImageError, StorageError, UserError
 from dermray.images import archives
 from dermray.images.archives import RAW, Archive, Member
 from dermray.images.limits import MAX_BYTES, check_bytes
+from dermray.images.masks import set_masks_aside
 from dermray.storage.locations import Entry, Location
 from dermray.storage.store import store_folders
 from dermray.tables.options import TABLE_SUFFIXES
@@ -110,6 +111,13 @@ def image_files(table: pa.Table) -> list[ImageFile]:
     return list(map(ImageFile, *(table[name].to_pylist() for name in SCHEMA.names)))
 
 
+def mask_files(listing: pa.Table) -> list[ImageFile | None]:
+    """For each row of a listing, or of any part of one, the mask that outlines its lesion."""
+    if "mask" not in listing.column_names:
+        return [None] * len(listing)
+    return [row and ImageFile(**row) for row in listing["mask"].to_pylist()]
+
+
 @contextmanager
 def open_sources(
     sources: Sequence[str | os.PathLike[str] | Location],
@@ -123,12 +131,15 @@ def open_sources(
     """
     locations = list(dict.fromkeys(map(Location.of, sources)))
     with tempfile.TemporaryDirectory(prefix="dermray-") as scratch:
+        names = dict(zip(locations, _source_names(locations), strict=True))
         tables = [
             _list_source(location, name, columns.get("image"), Path(scratch))
-            for location, name in zip(locations, _source_names(locations), strict=True)
+            for location, name in names.items()
         ]
         used = {name: "" for table in tables for name in path_columns(table)}
-        yield pa.concat_tables([SCHEMA.empty_table(), *tables]).replace_schema_metadata(used)
+        listing = pa.concat_tables([SCHEMA.empty_table(), *tables])
+        named = [name for file, name in names.items() if not _is_archive(name) and file.entry()]
+        yield set_masks_aside(listing, named).replace_schema_metadata(used)
 
 
 def path_columns(listing: pa.Table) -> list[str]:
