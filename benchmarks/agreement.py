@@ -16,9 +16,10 @@ from benchmarks.paired import Paired
 from dermray import metrics
 from dermray.datasets.cases import read_cases
 from dermray.images.sources import open_sources
-from dermray.model.folder import open_model, sha256
+from dermray.model.folder import open_model
 from dermray.model.membership import Membership
 from dermray.model.novelty import unit_length
+from dermray.model.spec import sha256
 from dermray.vocabulary.diagnoses import map_to_classes
 from dermray.vocabulary.patient import Patient
 from tests.model.reference import Reference

@@ -23,9 +23,8 @@ def write_inputs(folder: Path, rows: int, tags: int) -> None:
     import pyarrow as pa
     from pyarrow import csv
 
-    from dermray.model.folder import sha256
     from dermray.model.membership import Membership, SplitImage
-    from dermray.model.spec import BackboneSpec, Member, ModelSpec
+    from dermray.model.spec import BackboneSpec, Member, ModelSpec, sha256
     from dermray.results import ResultsManifest, write_results
     from dermray.storage.locations import Location
 

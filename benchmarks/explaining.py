@@ -22,13 +22,12 @@ import dermray
 from benchmarks.models import timing_model
 from benchmarks.timing import spread
 from dermray.model.color_constancy import shades_of_gray
-from dermray.model.folder import sha256
 from dermray.model.heatmaps import Explainer
 from dermray.model.membership import Membership
 from dermray.model.overlays import as_png, hotter_half
 from dermray.model.runtimes import choose_backend
+from dermray.model.spec import sha256
 from dermray.model.views import FULL_VIEWS, render
-from dermray.model.weights import load_backbone
 from dermray.vocabulary.patient import Patient
 
 app = typer.Typer(help=__doc__, add_completion=False)
@@ -40,7 +39,7 @@ class Reference(torch.nn.Module):
     def __init__(self, predictor: dermray.Predictor) -> None:
         super().__init__()
         self.spec = predictor.spec
-        self.backbone = load_backbone(predictor.model, self.spec.members[0].backbone)
+        self.backbone = predictor.model.network(self.spec.members[0].backbone)
         self.last_features = torch.nn.Identity()
         self.weight = torch.tensor(predictor.heads[0].image_weight)
 

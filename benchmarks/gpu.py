@@ -30,7 +30,6 @@ from dermray.model.runtimes import choose_backend, local_device, usable_cores
 from dermray.model.runtimes.tensor_views import render_tensor, to_device
 from dermray.model.runtimes.torch import arithmetic
 from dermray.model.views import FULL_VIEWS, render
-from dermray.model.weights import load_backbone
 
 _CHECKED = 8
 _STOCK_IMAGES_A_BATCH = 6
@@ -51,7 +50,7 @@ class StockViews(torch.utils.data.Dataset):
 
 
 def stock_loop(model, backend, files):
-    network = load_backbone(model, model.spec.members[0].backbone).to(backend.device)
+    network = model.network(model.spec.members[0].backbone).to(backend.device)
     loader = torch.utils.data.DataLoader(
         StockViews(files, model.spec),
         _STOCK_IMAGES_A_BATCH,
@@ -138,7 +137,7 @@ def time_decoding(predictor, files):
 def time_graphs(predictor, count):
     """The network alone on full batches. Every other size of batch would be compiled again."""
     backbone, backend = predictor.spec.members[0].backbone, predictor.backend
-    network = load_backbone(predictor.model, backbone)
+    network = predictor.model.network(backbone)
     network.to(backend.device, memory_format=torch.channels_last)
     size, side = predictor.runtimes[0].capacity, backbone.image_size
     views = torch.randint(256, (size, side, side, 3), dtype=torch.uint8, device=backend.device)

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from dermray.model.folder import SPEC_FILE, Model, open_model, sha256
+from dermray.model.folder import SPEC_FILE, Model, open_model
 from dermray.model.head import Head, pack_head
 from dermray.model.metadata import MetadataEncoding
 from dermray.model.novelty import fit_novelty
-from dermray.model.spec import Member
+from dermray.model.spec import Member, sha256
 from dermray.storage.locations import cache_folder
 
 B0 = "efficientnet_b0.ra_in1k@224"

@@ -50,13 +50,11 @@ class StockClassifier:
     def __init__(self, model_folder, views):
         import torch
 
-        from dermray.model.weights import load_backbone
-
         torch.set_num_threads(usable_cores())
         model = open_model(model_folder)
         member = model.spec.members[0]
         self.spec, self.views = member.backbone, model.spec.views[:views]
-        self.network = load_backbone(model, member.backbone)
+        self.network = model.network(member.backbone)
         self.head, _ = unpack_head(model.read(member.head_file))
 
     def classify(self, pixels):

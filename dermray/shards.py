@@ -9,11 +9,11 @@ import pyarrow as pa
 from dermray.errors import ImageError, OutageError, StorageError
 from dermray.images.sources import ImageFile, image_files
 from dermray.images.thumbnails import as_jpeg, perceptual_hash, shrink
-from dermray.model.folder import sha256
 from dermray.model.heatmaps import Explainer
 from dermray.model.membership import UNSEEN, Membership
 from dermray.model.overlays import as_npy
 from dermray.model.predictor import Predictor, Views
+from dermray.model.spec import sha256
 from dermray.results import EXTRAS, HEATMAP_FILES, METADATA, results_schema
 from dermray.vocabulary.patient import Patient
 

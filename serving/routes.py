@@ -8,9 +8,9 @@ from fastapi import APIRouter, Depends, File, Request, Response
 from fastapi.security import HTTPBearer
 
 from dermray.errors import UserError
-from dermray.model.folder import sha256
 from dermray.model.heatmaps import find_target, require_head
 from dermray.model.predictor import parse_views
+from dermray.model.spec import sha256
 from dermray.serving import schemas
 from dermray.serving.answering import Answer, Drawing, Question
 from dermray.serving.backlog import unavailable

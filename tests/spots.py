@@ -7,11 +7,11 @@ import torch
 from PIL import Image, ImageDraw
 
 from dermray.model.backbone import Backbone
-from dermray.model.folder import Model, sha256
+from dermray.model.folder import Model
 from dermray.model.head import Head, pack_head
 from dermray.model.metadata import MetadataEncoding
 from dermray.model.novelty import fit_novelty
-from dermray.model.spec import Member, ModelSpec, TagThreshold
+from dermray.model.spec import Member, ModelSpec, TagThreshold, sha256
 from dermray.model.views import standard_views
 from dermray.model.weights import pack
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from dermray.console import say
 from dermray.errors import UserError
-from dermray.model.folder import CARD_FILE, Model, ModelSource, model_name, open_model, sha256
+from dermray.model.folder import CARD_FILE, Model, ModelSource, model_name, open_model
 from dermray.model.membership import Membership
-from dermray.model.spec import ModelSpec, StoppingRule, TagThreshold
+from dermray.model.spec import ModelSpec, StoppingRule, TagThreshold, sha256
 from dermray.model.views import View, standard_views
 from dermray.storage.locations import Location
 from dermray.training.finishing.card import ensemble_card

@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from dermray.model.folder import Model, sha256
+from dermray.model.folder import Model
 from dermray.model.head import activate, pack_head
 from dermray.model.membership import Membership
 from dermray.model.novelty import fit_novelty
 from dermray.model.predictor import Predictor, Views
 from dermray.model.runtimes import Runtime, choose_backend
-from dermray.model.spec import Member, ModelSpec, TagThreshold
+from dermray.model.spec import Member, ModelSpec, TagThreshold, sha256
 from dermray.model.thresholds import fit_frequency_threshold, fit_linear_threshold
 from dermray.model.views import FULL_VIEWS, View, standard_views
 from dermray.model.weights import pack

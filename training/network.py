@@ -13,7 +13,6 @@ from dermray.model.folder import Model
 from dermray.model.head import Head, unpack_head
 from dermray.model.metadata import MetadataEncoding
 from dermray.model.spec import ModelSpec
-from dermray.model.weights import load_backbone
 from dermray.training.data.examples import Examples
 from dermray.training.recipe import Recipe
 from dermray.vocabulary.diagnoses import map_to_classes
@@ -102,7 +101,7 @@ class Network(nn.Module):
             raise UserError(
                 f"init has the backbone {member.backbone.name}, so leave backbone unset."
             )
-        weights = load_backbone(parent, member.backbone).net.state_dict()
+        weights = parent.network(member.backbone).net.state_dict()
         if (
             isinstance(net, VisionTransformer)
             and member.backbone.image_size != self.backbone.image_size

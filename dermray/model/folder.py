@@ -1,23 +1,24 @@
 """The MODEL folder: finding, reading and writing it."""
 
-import hashlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dermray.errors import UserError
-from dermray.model.spec import ModelSpec
+from dermray.model.spec import BackboneSpec, Member, ModelSpec, sha256
+from dermray.model.views import standard_views
 from dermray.storage.locations import Location, cache_folder
 from dermray.storage.store import parse_versioned
+
+if TYPE_CHECKING:
+    from dermray.model.backbone import Backbone
 
 SPEC_FILE = "model.json"
 CARD_FILE = "README.md"
 STARTER = Path(__file__).with_name("starter")
-
-
-def sha256(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
+_WHOLE = "whole-"  # before the name of a compact weights file, for its expanded form
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,20 @@ class Model:
         if (expected := self.spec.checksums().get(name)) and sha256(data) != expected:
             raise UserError(f"{self.folder / name} is damaged. Copy the whole model again.")
         return data
+
+    def network(self, backbone: BackboneSpec) -> "Backbone":
+        """One of its backbones as a torch module."""
+        from dermray.model.weights import unpack
+
+        if whole := self.held.get(_WHOLE + backbone.weights_file):
+            return unpack(backbone.model_copy(update={"base_sha256": None}), whole)
+        return unpack(backbone, self.read(backbone.weights_file))
+
+    def whole_weights(self, backbone: BackboneSpec) -> dict[str, bytes]:
+        """A file for a compact model to hold in memory, so that it needs nothing from the hub."""
+        from dermray.model.weights import pack
+
+        return {_WHOLE + backbone.weights_file: pack(self.network(backbone), backbone)[1]}
 
     def card(self) -> str:
         """The model card in Markdown, or nothing where the model has none."""
@@ -85,7 +100,9 @@ def _timm_model(name: str) -> Model:
     """A hub backbone as an embedding-only model, kept as a folder so that torch loads only once."""
     folder = cache_folder() / "timm" / sha256(name.encode())[:16]
     if not (folder / SPEC_FILE).exists():
-        from dermray.model.weights import embedding_model
+        from dermray.model.weights import pack_published
 
-        embedding_model(name).save(folder)
+        backbone, weights = pack_published(name)
+        spec = ModelSpec(members=(Member(backbone=backbone),), views=standard_views())
+        Model(spec, held={backbone.weights_file: weights}).save(folder)
     return open_model(folder)

@@ -137,9 +137,7 @@ def _channel_weights(model: Model, backbone: BackboneSpec) -> ChannelWeights:
         return lambda _spatial, row: row
     import torch
 
-    from dermray.model.weights import load_backbone
-
-    network = load_backbone(model, backbone).requires_grad_(False)
+    network = model.network(backbone).requires_grad_(False)
 
     def mean_gradient(spatial: np.ndarray, row: np.ndarray) -> np.ndarray:
         with torch.enable_grad():

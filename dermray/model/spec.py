@@ -12,12 +12,16 @@ from dermray.storage.store import Manifest
 from dermray.vocabulary.diagnoses import is_malignant
 
 
+def sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
 def fingerprint(*parts: Any) -> str:
     """A short hash of settings. Defaults are left out, so that a new setting changes no old one."""
     text = json.dumps(
         parts, sort_keys=True, default=lambda part: part.model_dump(exclude_defaults=True)
     )
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return sha256(text.encode())[:16]
 
 
 class BackboneSpec(BaseModel, frozen=True):

@@ -8,11 +8,8 @@ from torch import Tensor
 
 from dermray.errors import UserError
 from dermray.model.backbone import Backbone, hub_weights, pretrained_config
-from dermray.model.folder import Model, sha256
-from dermray.model.spec import BackboneSpec, Member, ModelSpec
-from dermray.model.views import standard_views
+from dermray.model.spec import BackboneSpec, sha256
 
-_WHOLE = "whole-"
 _STEP = ".step"  # suffix of the tensor that scales a matrix's int8 differences, row by row
 
 
@@ -53,18 +50,7 @@ def unpack(spec: BackboneSpec, data: bytes) -> Backbone:
     return backbone.eval()
 
 
-def load_backbone(model: Model, spec: BackboneSpec) -> Backbone:
-    if whole := model.held.get(_WHOLE + spec.weights_file):
-        return unpack(spec.model_copy(update={"base_sha256": None}), whole)
-    return unpack(spec, model.read(spec.weights_file))
-
-
-def whole_weights(model: Model, spec: BackboneSpec) -> dict[str, bytes]:
-    """A file for a compact model to hold in memory, with which it needs nothing from the hub."""
-    return {_WHOLE + spec.weights_file: pack(load_backbone(model, spec), spec)[1]}
-
-
-def embedding_model(name: str) -> Model:
+def pack_published(name: str) -> tuple[BackboneSpec, bytes]:
     """A published backbone as it is. `NAME@224` sets its image size."""
     name, _, size = name.partition("@")
     if size and not size.isdecimal():
@@ -72,9 +58,7 @@ def embedding_model(name: str) -> Model:
     if not any(map(pretrained_config(name).get, ("hf_hub_id", "url"))):
         raise UserError(f"timm has no published weights for {name!r}.")
     backbone = Backbone(name, int(size) if size else None, pretrained=True)
-    spec, data = pack(backbone, backbone.describe(color_constancy=False))
-    members = (Member(backbone=spec),)
-    return Model(ModelSpec(members=members, views=standard_views()), held={spec.weights_file: data})
+    return pack(backbone, backbone.describe(color_constancy=False))
 
 
 def _round_to_int8(change: Tensor) -> tuple[Tensor, Tensor]:

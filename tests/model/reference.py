@@ -12,14 +12,13 @@ from torch.nn import functional
 from torchvision.transforms.functional import pil_to_tensor
 
 from dermray.model.folder import open_model
-from dermray.model.weights import load_backbone
 
 
 class Reference:
     def __init__(self, model):
         model = open_model(model)
         self.spec, (self.member,) = model.spec, model.spec.members
-        self.net = load_backbone(model, self.member.backbone).net
+        self.net = model.network(self.member.backbone).net
         self.head = safetensors.torch.load(model.read(self.member.head_file))
 
     def predict(self, path, age=None, sex=None, site=None):

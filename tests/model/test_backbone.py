@@ -13,7 +13,7 @@ from dermray.model.folder import Model
 from dermray.model.runtimes import Backend
 from dermray.model.spec import Member, ModelSpec
 from dermray.model.views import standard_views
-from dermray.model.weights import load_backbone, pack, unpack
+from dermray.model.weights import pack, unpack
 
 
 @pytest.mark.slow
@@ -77,7 +77,7 @@ def test_compact_weights_hold_only_the_change_and_check_their_base():
     )
     sent = Backend("torch", "cpu", "fp32").portable(model)
     with patch("dermray.model.weights.hub_weights", side_effect=AssertionError("no hub here")):
-        far_away = load_backbone(sent, spec).state_dict()
+        far_away = sent.network(spec).state_dict()
     assert all(torch.equal(far_away[name], tensor) for name, tensor in restored.items())
     with pytest.raises(dermray.UserError, match="not those that this model was trained from"):
         unpack(spec.model_copy(update={"base_sha256": "0" * 64}), weights)

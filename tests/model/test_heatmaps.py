@@ -14,7 +14,6 @@ from dermray.model.overlays import heat_layer
 from dermray.model.predictor import Predictor
 from dermray.model.runtimes import choose_backend
 from dermray.model.views import View, render
-from dermray.model.weights import load_backbone
 from tests.spots import BLUE, SKIN, encoded, spot_model, spotted, without_head
 
 BLUE_AT, GREEN_AT = (0.36, 0.3), (0.66, 0.68)
@@ -97,7 +96,7 @@ def test_a_tag_can_be_told_from_a_diagnosis_of_the_same_name(predictor):
 
 def backpropagated(model, member, row, pixels):
     """Grad-CAM by the book: a backward pass from the logit to the last spatial features."""
-    features, embedding = load_backbone(model, member.backbone)(torch.tensor(pixels)[None])
+    features, embedding = model.network(member.backbone)(torch.tensor(pixels)[None])
     [gradient] = torch.autograd.grad(embedding[0] @ torch.tensor(row), features)
     cam = (features * gradient.mean(dim=1, keepdim=True)).sum(dim=2).relu().detach()
     side = round(cam.numel() ** 0.5)

@@ -18,9 +18,8 @@ from dermray.images.decoders import Decoders
 from dermray.images.decoding import Photo, decode
 from dermray.images.sources import ImageFile
 from dermray.model.color_constancy import NO_GAINS, Gains, shades_of_gray
-from dermray.model.folder import sha256
 from dermray.model.runtimes import usable_cores
-from dermray.model.spec import fingerprint
+from dermray.model.spec import fingerprint, sha256
 from dermray.model.views import decoding_side
 from dermray.storage.locations import cache_folder, disk_faults
 

@@ -80,9 +80,7 @@ class Backend:
             if self.runtime == "openvino" and backbone.pooled:  # others' heat maps need torch
                 names.discard(backbone.weights_file)
             elif backbone.base_sha256:  # a worker may not reach the hub
-                from dermray.model.weights import whole_weights
-
-                held |= whole_weights(model, backbone)
+                held |= model.whole_weights(backbone)
         return Model(model.spec, held=held | {name: model.read(name) for name in names})
 
 

@@ -92,9 +92,7 @@ def convert(model: Model, backbone: BackboneSpec) -> Path:
     say(f"Preparing {backbone.name} for this processor. This is done once.")
     import torch
 
-    from dermray.model.weights import load_backbone
-
-    network = load_backbone(model, backbone)
+    network = model.network(backbone)
     example = torch.zeros(1, backbone.image_size, backbone.image_size, 3, dtype=torch.uint8)
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():

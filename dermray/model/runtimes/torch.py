@@ -16,7 +16,6 @@ from dermray.model.runtimes import NO_SPATIAL, Features, Viewer
 from dermray.model.runtimes.tensor_views import render_tensor, to_device
 from dermray.model.spec import BackboneSpec
 from dermray.model.views import View, render
-from dermray.model.weights import load_backbone
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -38,7 +37,7 @@ class _Request(NamedTuple):
 
 class TorchRuntime:
     def __init__(self, model: Model, backbone: BackboneSpec, device: str, precision: str) -> None:
-        self._network = load_backbone(model, backbone).to(device)
+        self._network = model.network(backbone).to(device)
         self._network.to(memory_format=torch.channels_last)
         self._device, self._precision, self._side = device, precision, backbone.image_size
         self.capacity = 4 if device == "cpu" else 64

@@ -11,7 +11,7 @@ from dermray import UserError, audit
 from dermray.__main__ import app
 from dermray.datasets.synthetic import KINDS, draw_lesion
 from dermray.images.thumbnails import as_jpeg, perceptual_hash, shrink
-from dermray.model.folder import sha256
+from dermray.model.spec import sha256
 from dermray.pipelines.audit import copies as audit_copies
 from dermray.retrieval import nearest
 from dermray.retrieval.vectors import threads_for
