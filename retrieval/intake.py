@@ -14,8 +14,8 @@ from dermray.results import METADATA, Results
 from dermray.retrieval.erasure import Erased
 from dermray.retrieval.filters import Filter
 from dermray.retrieval.segments import FACTS, RECORDS, digests, plain
-from dermray.tables.label_names import read_label_map
-from dermray.vocabulary.diagnoses import is_malignant, is_standard, plain_name
+from dermray.tables.label_map import LabelMap
+from dermray.vocabulary.diagnoses import is_malignant, is_standard
 
 DESCRIPTION = ["origin", "path", "image_id", *FACTS.names]
 _SCORED = ["path", "image_id", "sha256", "status", "retry", "split", *METADATA.names]
@@ -143,9 +143,9 @@ def _from_folders(rows: pa.Table, classes: Sequence[str], tables: Tables) -> dic
     if not pc.any(pc.match_substring(rows["path"], "/")).as_py():
         return {}
     names = read_folders(rows.select(["path"]).to_pandas().assign(source=None))["label"]
-    renamed = read_label_map(tables.label_map) if tables.label_map else {}
-    names = names.map({n: renamed.get(plain_name(n), n) for n in names.dropna().unique()})
-    known = {*classes, *renamed.values()}
+    renamed = LabelMap.read(tables.label_map)
+    names = names.map({n: renamed(n) for n in names.dropna().unique()})
+    known = {*classes, *renamed.targets}
     diagnoses = [name for name in names.dropna().unique() if name in known or is_standard(name)]
     if not diagnoses:
         return {}

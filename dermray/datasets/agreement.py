@@ -17,6 +17,7 @@ from dermray.datasets.groups import lesion_codes, linked
 from dermray.errors import UserError
 from dermray.tables.records import TAG_SEPARATOR
 from dermray.vocabulary.diagnoses import lineage, narrower_label, plain_name
+from dermray.vocabulary.ids import id_key
 from dermray.vocabulary.patient import narrower_site
 
 # Two differing values become one, or None where they contradict each other.
@@ -183,7 +184,7 @@ def agreed_ids(field: str, claims: Sequence[Claims], paths: pd.Series) -> list[p
 
 
 def _same_id(first: str, second: str) -> str | None:
-    return first if first.lower() == second.lower() else None
+    return first if id_key(first) == id_key(second) else None
 
 
 def one_id(namings: Sequence[pd.Series], patients: pd.Series | None = None) -> pd.Series:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dermray.console import counted, say
+from dermray.console import counted, say, warn
 from dermray.datasets import agreement
 from dermray.datasets.agreement import Claims
 from dermray.datasets.folder_labels import read_folders
@@ -17,10 +17,10 @@ from dermray.errors import ImageError, UserError, suggestion
 from dermray.images.sources import image_files, path_columns
 from dermray.tables.cells import parse_column
 from dermray.tables.columns import columns_named, listed
-from dermray.tables.label_names import read_label_map
+from dermray.tables.label_map import LabelMap
 from dermray.tables.options import Tables
 from dermray.tables.records import TAG_SEPARATOR, Records
-from dermray.vocabulary.diagnoses import is_malignant, plain_name
+from dermray.vocabulary.diagnoses import is_malignant
 
 __all__ = ["Tables", "join_tables", "read_cases"]
 
@@ -56,7 +56,8 @@ def read_cases(
         folder_labels: take classes from folder names, if no table gives labels or tags, and the
             split from folders named train, val and test.
         extra: further columns of the tables to keep, as text.
-        listed_for: fields to get a `listed_<field>`: whether a table has a cell, blank or not.
+        listed_for: any of `CASE_COLUMNS` and `extra`. Each gets a column `listed_<name>`, which
+            says whether a table has a cell for the image, even a blank or `unknown` one.
 
     Returns:
         A row for each image, in order, with `CASE_COLUMNS` and `extra`. `tags` is a list, or None
@@ -87,7 +88,7 @@ def join_tables(
     if (tables.labels or tables.tags) and "file" in images.column_names and "sha256" not in files:
         files["sha256"] = _hashes_of_likely_copies(images, files["image_id"])
     cases = pd.DataFrame({name: _missing(len(files), t) for name, t in CASE_COLUMNS.items()})
-    label_map = read_label_map(tables.label_map) if tables.label_map else {}
+    label_map = LabelMap.read(tables.label_map)
     read = read_given(tables, label_map, path_columns(images))
     joined, cases["lesion_id"], cases["patient_id"] = join(read, files, tables.columns)
 
@@ -102,7 +103,7 @@ def join_tables(
     labels = claims_of(joined, "label")
     cases["listed"] = _have_rows(joined, len(files))
     for field in listed_for:
-        with_field = [j for j in joined if field.removesuffix("_id") in j.records.values]
+        with_field = [j for j in joined if _has_column_for(j.records, field)]
         cases[f"listed_{field}"] = _have_rows(with_field, len(files))
     if folder_labels and len(files):
         folders = read_folders(files)
@@ -113,13 +114,14 @@ def join_tables(
         # A folder named for a split that holds every image only wraps them.
         if folders["split"][usable].fillna("train").nunique() > 1:
             cases["split"] = cases["split"].fillna(folders["split"])
+    label_map.warn_of_unused()
     if labels:
         cases["label"] = agreement.agreed_labels(labels, paths)
     if cases["label"].isna().all():
         cases["label"] = cases["malignant"].map({True: "malignant", False: "benign"}).astype("str")
     by_name = parse_column(cases["label"], is_malignant, "boolean")[0]
     if (at_odds := (cases["malignant"] != by_name).fillna(False)).any():
-        say(
+        warn(
             f"Benign or malignant is at odds with the diagnosis for "
             f"{counted(at_odds.sum(), 'image')}, such as {paths[at_odds].iloc[0]} "
             f"({cases['label'][at_odds].iloc[0]}). Both are kept as given."
@@ -133,8 +135,8 @@ def join_tables(
     return cases, max((table.unmatched() for table in truth), default=0)
 
 
-def _folder_claims(folders: pd.Series, label_map: dict[str, str]) -> Claims:
-    names = parse_column(folders, lambda name: label_map.get(plain_name(name), name))[0]
+def _folder_claims(folders: pd.Series, label_map: LabelMap) -> Claims:
+    names = parse_column(folders, label_map)[0]
     if labelled := names.count():
         say(
             f"Labels from folder names, for {labelled:,} of {counted(len(names), 'image')}: "
@@ -164,6 +166,14 @@ def _have_rows(joined: Sequence[Joined], count: int) -> np.ndarray:
     for table in joined:
         found[table.images] = True
     return found
+
+
+def _has_column_for(records: Records, field: str) -> bool:
+    if field not in CASE_COLUMNS:
+        return bool(columns_named(records.rows, field))
+    # A diagnosis says whether a lesion is malignant, too.
+    roles = {"malignant", "label"} if field == "malignant" else {field.removesuffix("_id")}
+    return bool(roles & records.values.keys())
 
 
 def _has_one_tag_a_row(records: Records) -> bool:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from dermray.console import counted, say
+from dermray.console import counted, say, warn
 from dermray.datasets import agreement
 from dermray.datasets.agreement import Claims
 from dermray.errors import UserError
+from dermray.tables.cells import without_exponents
 from dermray.tables.columns import (
     check_chosen,
     columns_named,
@@ -17,10 +18,12 @@ from dermray.tables.columns import (
     listed,
     withdrawing_columns,
 )
+from dermray.tables.label_map import LabelMap
 from dermray.tables.matching import Pairs, match_ids, match_names
 from dermray.tables.options import KINDS, Tables
 from dermray.tables.reading import read_tables
 from dermray.tables.records import Records, read_records
+from dermray.vocabulary.ids import id_keys
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,7 @@ def claims_of(joined: Sequence[Joined], role: str) -> list[Claims]:
     return [j.claims(j.records.values[role]) for j in joined if role in j.records.values]
 
 
-def read_given(
-    tables: Tables, label_map: dict[str, str], of_sources: list[str]
-) -> list[list[Records]]:
+def read_given(tables: Tables, label_map: LabelMap, of_sources: list[str]) -> list[list[Records]]:
     """The tables at each path given. One given twice, as labels and as tags say, is read once."""
     kinds: dict[str, set[str]] = {}
     for kind in KINDS:
@@ -132,7 +133,7 @@ def _no_image_column(records: Records) -> str:
 def _match(records: Records, files: pd.DataFrame, ids: dict[str, list[pd.Series]]) -> Pairs:
     key, values = _key(records), records.values
     if key == "image":
-        names = records.rows[records.layout.roles[key][0]]
+        names = without_exponents(records.rows[records.layout.roles[key][0]], records.name)
         return match_names(names, files, records.name, values.get("source"))
     if all(naming.isna().all() for naming in ids[key]):  # the files may be named after them
         pairs = match_names(values[key], files, records.name)
@@ -147,7 +148,7 @@ def _match(records: Records, files: pd.DataFrame, ids: dict[str, list[pd.Series]
     patients = agreement.one_id(ids["patient"])
     for naming in ids[key]:
         if key == "lesion" and "patient" in values and patients.notna().any():
-            pairs = match_ids(values["patient"] + "\n" + values[key], patients + "\n" + naming)
+            pairs = match_ids(_both(values["patient"], values[key]), _both(patients, naming))
         else:
             pairs = match_ids(values[key], naming)
             if key == "lesion":
@@ -161,8 +162,12 @@ def _match(records: Records, files: pd.DataFrame, ids: dict[str, list[pd.Series]
     return pairs
 
 
+def _both(patients: pd.Series, lesions: pd.Series) -> pd.Series:
+    return id_keys(patients) + "\n" + id_keys(lesions)
+
+
 def _check_one_patient(records: Records, lesions: pd.Series, patients: pd.Series) -> None:
-    shared = patients.groupby(lesions.array).nunique() > 1
+    shared = id_keys(patients).groupby(id_keys(lesions).array).nunique() > 1
     if shared.any():
         raise UserError(
             f"{records.name}: several patients have a lesion {shared.idxmax()!r}. "
@@ -203,4 +208,4 @@ def _report(parts: list[Joined], files: pd.DataFrame) -> None:
         if others := [column for column in records.rows if column not in used]:
             say(f"  no role: {listed(others, 8)}")
         for note in records.notes:
-            say(f"  {note}")
+            warn(f"  {note}")

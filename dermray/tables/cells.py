@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Any
 
 import pandas as pd
@@ -19,6 +20,7 @@ _SPLITS = {
     **dict.fromkeys(["val", "valid", "validation", "validate", "dev"], "validation"),
     **dict.fromkeys(["test", "testing", "holdout"], "test"),
 }
+_SCIENTIFIC = r"[0-9]([.,][0-9]+)?[eE]\+[0-9]{1,2}"
 _NO_IDS = ["unknown", "unk", "none", "null", "nan", "na", "n/a", "missing", "-", "--", "?", "-1"]
 
 
@@ -84,9 +86,27 @@ def parse_confirmation(text: str) -> str | None:
     }.get(name_key(text), text.lower())
 
 
-def parse_ids(cells: pd.Series) -> pd.Series:
+def without_exponents(ids: pd.Series, table: str) -> pd.Series:
+    """Ids that were saved in scientific notation, as digits. Rounded ones are an error."""
+    if not ids.str.contains("+", regex=False).any():
+        return ids
+    is_scientific = ids.str.fullmatch(_SCIENTIFIC)
+    digits = {}
+    for row, text in ids[is_scientific].drop_duplicates().items():
+        number = Decimal(text.replace(",", "."))
+        if len(number.as_tuple().digits) <= number.adjusted():
+            raise UserError(
+                f"{table}, row {row}: the {ids.name} {text!r} has lost digits, because a "
+                "spreadsheet took it for a number. Different ids may now look the same. Export "
+                "the table again from its origin, with that column formatted as text."
+            )
+        digits[text] = str(int(number)) if number == int(number) else text
+    return ids.mask(is_scientific, ids.map(digits))
+
+
+def parse_ids(cells: pd.Series, table: str) -> pd.Series:
     """Ids keep their zeros. `12.0` is how 12 is saved from a numeric column with blanks."""
-    ids = cells.mask(cells.str.lower().isin(_NO_IDS))
+    ids = without_exponents(cells.mask(cells.str.lower().isin(_NO_IDS)), table)
     if ids.str.endswith((".0", ",0")).any():
         ids = ids.str.replace(r"^(\d+)[.,]0$", r"\1", regex=True)
     return ids

@@ -10,7 +10,8 @@ import pandas as pd
 from dermray.console import counted, say
 from dermray.errors import UserError, suggestion
 from dermray.storage.outputs import write_output
-from dermray.tables.columns import check_chosen, columns_named, find_layout
+from dermray.tables.columns import check_chosen, find_layout
+from dermray.tables.label_map import DECISIONS, FORMULA, LabelMap
 from dermray.tables.options import TablePath, Tables
 from dermray.tables.reading import read_table
 from dermray.tables.records import read_records
@@ -25,9 +26,7 @@ from dermray.vocabulary.spelling import (
 )
 
 RULES = ("safe", "paper")
-DECISIONS = ("merged", "proposed", "kept")
 _PAPER_THRESHOLD = 0.8
-_FORMULA = r"[=+\-@]"  # a spreadsheet would run a cell that starts so
 
 
 def merge_labels(
@@ -57,7 +56,7 @@ def merge_labels(
     known, *atlases = (_names(name, rows, given.columns) for name, rows in read)
     merges = merge_names([name for atlas in atlases for name in atlas], known, rule)
     if out is not None:
-        inert = merges.replace(f"^({_FORMULA})", r"'\1", regex=True)
+        inert = merges.replace(f"^({FORMULA})", r"'\1", regex=True)
         write_output(out, inert.to_csv(index=False, lineterminator="\n").encode())
     counts = merges["decision"].value_counts()
     tally = ", ".join(f"{counts.get(decision, 0):,} {decision}" for decision in DECISIONS)
@@ -71,7 +70,7 @@ def _names(name: str, rows: pd.DataFrame, chosen: Mapping[str, str]) -> list[str
     text = [column for column in rows if rows[column].str.contains(r"\pL").any()]
     if len(text) == 1 and rows.shape[1] <= 2 and not chosen:  # a list of names, perhaps with counts
         return rows[text[0]].dropna().unique().tolist()
-    records = read_records(name, rows, find_layout(rows, name, ["labels"], chosen), {})
+    records = read_records(name, rows, find_layout(rows, name, ["labels"], chosen), LabelMap())
     if "label" not in records.values:
         raise UserError(f"{name} has no diagnoses. Name their column with --column label=NAME.")
     return records.values["label"].dropna().unique().tolist()
@@ -158,36 +157,3 @@ class _Spellings:
             if one_typo_apart(words, other) and same_eponyms(name, known)
         }
         return slips.popitem()[1] if len(slips) == 1 else None
-
-
-def read_label_map(path: TablePath) -> dict[str, str]:
-    """What each name, in its `plain_name` form, becomes. Only rows marked `merged` count."""
-    table = read_table(path)
-    found = [columns_named(table, name) for name in ("name", "merged_into", "decision")]
-    if not (found[0] and found[1]):
-        raise UserError(f"{path} is no label map: it needs the columns name and merged_into.")
-    decisions = table[found[2][0]].str.lower() if found[2] else ["merged"] * len(table)
-    names, targets = (
-        table[c[0]].str.replace(f"^'({_FORMULA})", r"\1", regex=True) for c in found[:2]
-    )
-    renamed: dict[str, str] = {}
-    for row, name, target, decision in zip(table.index, names, targets, decisions, strict=True):
-        if decision not in DECISIONS:
-            raise UserError(f"{path}, row {row}: the decision must be {', '.join(DECISIONS)}.")
-        if decision != "merged":
-            continue
-        if pd.isna(name) or pd.isna(target):
-            raise UserError(f"{path}, row {row}: a merged row needs both name and merged_into.")
-        if plain_name(renamed.setdefault(plain_name(name), target)) != plain_name(target):
-            raise UserError(f"{path}, row {row}: {name!r} is merged into two names. Keep one.")
-    return {name: _last_of_chain(name, renamed, path) for name in renamed}
-
-
-def _last_of_chain(name: str, renamed: dict[str, str], path: TablePath) -> str:
-    """With A merged into B and B into C, A is C."""
-    chain = [name]
-    while (step := plain_name(renamed[chain[-1]])) in renamed and step != chain[-1]:
-        if step in chain:
-            raise UserError(f"{path}: {' and '.join(chain)} are merged into each other. Keep one.")
-        chain.append(step)
-    return renamed[chain[-1]]

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from dermray.errors import UserError
 from dermray.vocabulary import words
+from dermray.vocabulary.ids import id_keys
 from dermray.vocabulary.isic_ids import isic_ids
 
 Pairs = tuple[np.ndarray, np.ndarray]  # positions of rows, and of the image that each is about
@@ -42,7 +43,7 @@ def match_names(
 def match_ids(ids: pd.Series, image_ids: pd.Series) -> Pairs:
     """Match a lesion's or a patient's row to each of its images."""
     rows, images = (
-        pd.DataFrame({"id": values.str.lower().array, name: np.arange(len(values))}).dropna()
+        pd.DataFrame({"id": id_keys(values).array, name: np.arange(len(values))}).dropna()
         for name, values in (("row", ids), ("image", image_ids))
     )
     pairs = rows.merge(images, on="id")
@@ -169,10 +170,10 @@ class _Match:
             one_photo |= files["sha256"] == files.groupby("code")["sha256"].transform("first")
         one_photo = one_photo.groupby(files["code"]).transform("all")
         asking = pd.DataFrame({"row": rows, "code": codes, "source": self._sources_of(rows)})
-        at_home = files[alone & ~one_photo].dropna(subset="source")
-        at_home = asking.astype({"source": "str"}).merge(at_home, on=["code", "source"])
-        self.by_source |= not at_home.empty
-        pairs = pd.concat([asking.merge(files[one_photo], on="code"), at_home])
+        in_own_source = files[alone & ~one_photo].dropna(subset="source")
+        in_own_source = asking.astype({"source": "str"}).merge(in_own_source, on=["code", "source"])
+        self.by_source |= not in_own_source.empty
+        pairs = pd.concat([asking.merge(files[one_photo], on="code"), in_own_source])
         unsettled = asking[~asking["row"].isin(pairs["row"])]
         if len(unsettled):
             row, code = unsettled["row"].iloc[0], unsettled["code"].iloc[0]
@@ -191,10 +192,10 @@ class _Match:
         if self.sources is not None:
             return self.sources.iloc[rows].to_numpy()
         path = f" {' '.join(words(self.table))} "
-        homes = [
+        named = [
             source
             for source in self.images["source"].dropna().unique()
             # A source has its parents in its name only where they tell it from another.
             if f" {' '.join(words(re.split('[/.]', source)[0]))} " in path
         ]
-        return homes[0] if len(homes) == 1 else None
+        return named[0] if len(named) == 1 else None

@@ -1,9 +1,8 @@
 """One table's rows as values that mean the same in every source."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,8 @@ from dermray.console import counted
 from dermray.errors import UserError
 from dermray.tables import cells
 from dermray.tables.columns import Layout, withdrawn_rows
+from dermray.tables.label_map import LabelMap
 from dermray.vocabulary import is_unknown, name_key
-from dermray.vocabulary.diagnoses import plain_name
 from dermray.vocabulary.patient import parse_age, parse_sex, parse_site
 
 # An image's tags travel as one string, so that they are joined and compared like any other value.
@@ -48,19 +47,13 @@ class Records:
         return bool(self.values.keys() & {"label", "malignant", "tags"})
 
 
-def read_records(
-    name: str, rows: pd.DataFrame, layout: Layout, label_map: Mapping[str, str]
-) -> Records:
-    @cache
-    def renamed(label: str) -> str:
-        return label_map.get(plain_name(label), label)
-
+def read_records(name: str, rows: pd.DataFrame, layout: Layout, renamed: LabelMap) -> Records:
     records = Records(name, rows, layout)
     for role, columns in layout.roles.items():
         if role == "image":
             continue
         if role in ("lesion", "patient"):
-            values = cells.parse_ids(rows[columns[0]])
+            values = cells.parse_ids(rows[columns[0]], name)
         elif role == "tags":
             values = _tags(records, renamed)
         elif role == "label" and layout.is_flags(role):
@@ -99,7 +92,7 @@ def _parsed(records: Records, role: str, parse: Callable[[str], Any], dtype: str
     return values
 
 
-def _one_hot_labels(records: Records, renamed: Callable[[str], str]) -> pd.Series:
+def _one_hot_labels(records: Records, renamed: LabelMap) -> pd.Series:
     flags = records.layout.flags[records.layout.roles["label"]].eq(1)
     marks = flags.sum(axis=1)
     if (marks > 1).any():
@@ -114,7 +107,7 @@ def _one_hot_labels(records: Records, renamed: Callable[[str], str]) -> pd.Serie
     return labels.set_axis(flags.index).where(marks == 1)
 
 
-def _tags(records: Records, renamed: Callable[[str], str]) -> pd.Series:
+def _tags(records: Records, renamed: LabelMap) -> pd.Series:
     columns = records.layout.roles["tags"]
     if records.layout.is_flags("tags"):
         tags = _flagged_tags(records.layout.flags[columns], renamed)
@@ -129,7 +122,7 @@ def _tags(records: Records, renamed: Callable[[str], str]) -> pd.Series:
     return tags.mask(withdrawn)
 
 
-def _flagged_tags(flags: pd.DataFrame, renamed: Callable[[str], str]) -> pd.Series:
+def _flagged_tags(flags: pd.DataFrame, renamed: LabelMap) -> pd.Series:
     marks = flags.to_numpy()
     rows, columns = np.divmod(np.flatnonzero(marks == 1), marks.shape[1])
     names = pa.array(list(map(renamed, flags))).take(columns)
@@ -140,7 +133,7 @@ def _flagged_tags(flags: pd.DataFrame, renamed: Callable[[str], str]) -> pd.Seri
     return tags.mask(np.isnan(marks).all(axis=1)) if (marks == 0).any() else tags
 
 
-def _listed_tags(lists: pd.Series, renamed: Callable[[str], str]) -> pd.Series:
+def _listed_tags(lists: pd.Series, renamed: LabelMap) -> pd.Series:
     # Beside semicolons or bars, a comma is part of a name.
     delimiter = "[;|\n]" if lists.str.contains("[;|\n]").any() else ","
 

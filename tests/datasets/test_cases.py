@@ -209,3 +209,33 @@ def test_a_folder_of_tables_is_joined_whole_and_errors_name_the_file(tmp_path):
 def test_a_doubt_or_a_contradiction_is_an_error_that_names_it(join, given, message):
     with pytest.raises(UserError, match=message):
         join(**given)
+
+
+@pytest.mark.parametrize("key", ["image", "patient_id", "lesion_id"])
+@pytest.mark.parametrize("rounded", ["1.23457E+11", '"1,23457E+11"', "4e+15"])
+def test_an_id_that_a_spreadsheet_rounded_is_refused_with_the_cause(join, key, rounded):
+    table = "image,patient_id,lesion_id / a,1,1 / {image},{patient_id},{lesion_id}"
+    cells = {"image": "b", "patient_id": 2, "lesion_id": 2, key: rounded}
+    with pytest.raises(UserError, match=f"row 3: the {key} .* lost digits, because a spreadsheet"):
+        join(metadata=table.format(**cells))
+
+
+def test_an_id_with_an_exponent_and_all_its_digits_is_that_number(join):
+    cases = join(metadata="image,patient_id / a,1.23456789012e+11 / b,12e45")
+    assert cases["patient_id"] == ["123456789012", "12e45"]
+
+
+def test_a_patients_row_finds_them_without_their_zeros(join):
+    images = listing("a.jpg b.jpg", patient_id=["00482", "4820"], lesion_id=["01", "01"])
+    assert join(images, metadata="patient_id,age / 482,40")["age"] == [40, None]
+    assert join(images, labels="patient_id,lesion_id,dx / 482,1,nv")["label"] == ["nv", None]
+
+
+def test_a_blank_cell_is_told_from_no_cell_in_any_column(tmp_path):
+    (tmp_path / "t.csv").write_text("image,dx,consent\na,unknown,\n")
+    fields = ["label", "malignant", "consent", "age"]
+    cases = read_cases(
+        listing("a.jpg b.jpg"), Tables(tmp_path / "t.csv"), extra=["consent"], listed_for=fields
+    )
+    found = [cases[f"listed_{field}"].tolist() for field in fields]
+    assert found == [[True, False]] * 3 + [[False, False]]

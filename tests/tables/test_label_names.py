@@ -6,7 +6,9 @@ from typer.testing import CliRunner
 from dermray import Tables, UserError, merge_labels
 from dermray.cli.labels import merge
 from dermray.datasets.cases import read_cases
-from dermray.tables.label_names import RULES, merge_names, read_label_map
+from dermray.tables.label_map import LabelMap
+from dermray.tables.label_names import RULES, merge_names
+from tests.joining import listing
 
 HEADER = "name,merged_into,similarity,decision\n"
 
@@ -141,7 +143,7 @@ def test_an_edited_map_is_never_overwritten(atlases):
 
 def test_merges_are_followed_to_their_end(tmp_path):
     (tmp_path / "map.csv").write_text(HEADER + "a,B,,merged\nb,c,,merged\nc,C,,merged\n")
-    assert read_label_map(tmp_path / "map.csv") == {"a": "C", "b": "C", "c": "C"}
+    assert list(map(LabelMap.read(tmp_path / "map.csv"), "abcd")) == ["C", "C", "C", "d"]
 
 
 @pytest.mark.parametrize(
@@ -157,4 +159,14 @@ def test_merges_are_followed_to_their_end(tmp_path):
 def test_a_bad_map_is_refused(tmp_path, text, message):
     (tmp_path / "map.csv").write_text(text)
     with pytest.raises(UserError, match=message):
-        read_label_map(tmp_path / "map.csv")
+        LabelMap.read(tmp_path / "map.csv")
+
+
+def test_a_misspelt_name_in_a_map_is_named_beside_the_likely_one(tmp_path, capsys):
+    (tmp_path / "map.csv").write_text("name,merged_into\nSptiz tumor,nv\nmole,nv\n")
+    (tmp_path / "t.csv").write_text("image,dx\na,Spitz tumor\nb,mole\n")
+    read_cases(listing("a.jpg b.jpg"), Tables(tmp_path / "t.csv", label_map=tmp_path / "map.csv"))
+    said = capsys.readouterr().err
+    assert (
+        "1 name that no diagnosis or tag has: 'sptiz tumor' (did you mean 'Spitz tumor'?)" in said
+    )
