@@ -34,7 +34,7 @@ def export(
     """Write a CSV file with one row for each image, in the order of their paths.
 
     Args:
-        format: `csv` has every column but the embedding and `phash`; `isic` is a submission.
+        format: `csv` has all but `embedding`, `outline` and `phash`; `isic` is a submission.
         year: the challenge, 2018 or 2019. By default 2019 if the model has SCC or UNK.
     """
     if format not in ("csv", "isic"):
@@ -51,9 +51,11 @@ def export(
 
 
 def _flat(results: Results) -> bytes:
-    names = [n for n in results_schema(results.spec).names if n not in ("embedding", "phash")]
+    left_out = ("embedding", "outline", "phash")
+    names = [name for name in results_schema(results.spec).names if name not in left_out]
     table = results.read(names).sort_by("path")
-    table = table.set_column(names.index("tags"), "tags", pc.binary_join(table["tags"], "|"))
+    for name in ("tags", "problems"):
+        table = table.set_column(names.index(name), name, pc.binary_join(table[name], "|"))
     cells = [_as_text(column) if column.type == pa.string() else column for column in table.columns]
     buffer = io.BytesIO()
     csv.write_csv(pa.table(cells, _as_text(pa.array(names)).to_pylist()), buffer)

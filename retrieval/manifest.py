@@ -8,7 +8,7 @@ from dermray.errors import UserError
 from dermray.model.folder import CARD_FILE, SPEC_FILE, Model
 from dermray.model.spec import ModelSpec
 from dermray.storage.locations import Location
-from dermray.storage.store import Manifest, read_manifest
+from dermray.storage.store import StoreManifest, read_manifest
 
 Metric = Literal["cosine", "euclidean"]
 
@@ -54,9 +54,9 @@ class Compression(BaseModel, frozen=True):
         return f"codes-{self.name}.faiss"
 
 
-class IndexManifest(Manifest):
+class IndexManifest(StoreManifest):
     format: str = "dermray-index"
-    version: int = 1
+    version: int = 2
     commit: str = ""
     metric: Metric
     model: ModelSpec
@@ -65,7 +65,6 @@ class IndexManifest(Manifest):
     next_key: int = 0  # a case keeps its key for as long as it is in the index
     compression: Compression | None = None
     sources: dict[str, tuple[str, ...]] = Field(default_factory=dict)  # --where, by RESULTS id
-    erased_file: str | None = None
 
     @property
     def rows(self) -> int:
@@ -73,7 +72,11 @@ class IndexManifest(Manifest):
 
     def files(self) -> set[str]:
         of_model = SPEC_FILE, CARD_FILE, *self.model.files()  # it need not have a card
-        files = {f"{self.model_folder}/{name}" for name in of_model}
+        return {f"{self.model_folder}/{name}" for name in of_model} | self.parts_to_check()
+
+    def parts_to_check(self) -> set[str]:
+        """All but the model's, which has checksums of its own."""
+        files: set[str] = set()
         for segment in self.segments:
             files |= {segment.records_file, segment.vectors_file, segment.thumbnails_file}
         optional = (self.compression and self.compression.file, self.erased_file)

@@ -7,10 +7,12 @@ replaced in one step, so a run that is killed leaves the last commit whole.
 import os
 import re
 import time
+import zlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Self
+from itertools import islice
+from typing import BinaryIO, Self
 
 from pydantic import BaseModel, ValidationError
 
@@ -21,7 +23,9 @@ from dermray.storage.s3 import DeniedError
 
 _TOKEN = "dr[0-9a-f]{22}"
 # Parts lie at the top or in folders that start with "_". A user's "backup/" is neither.
-_OURS = re.compile(rf"(_.*/)?[^/ ]*{_TOKEN}[^ ]*(?<!\.bak)|\.{MANIFEST}\..*")
+_PART = re.compile(rf"(_.*/)?[^/ ]*{_TOKEN}[^ ]*(?<!\.bak)")
+_HALF_WRITTEN_MANIFEST = f".{MANIFEST}."
+_FILES_LOOKED_AT = 1000  # in a folder that is refused either way, to say why
 
 
 class Manifest(BaseModel):
@@ -33,6 +37,17 @@ class Manifest(BaseModel):
     def files(self) -> set[str]:
         """The files that this manifest refers to, relative to its folder."""
         raise NotImplementedError
+
+
+class StoreManifest(Manifest):
+    """What RESULTS and INDEX have in common."""
+
+    checksums: dict[str, str] = {}  # by file; version 1 recorded none
+    erased_file: str | None = None
+
+    def parts_to_check(self) -> set[str]:
+        """The files that get a checksum."""
+        return self.files()
 
 
 class _Header(BaseModel):
@@ -71,22 +86,66 @@ def read_manifest[M: Manifest](folder: Location, kind: type[M]) -> M | None:
     return None if data.strip() == NO_MANIFEST else parse_versioned(data, kind, file)
 
 
+def stored_format(folder: Location) -> str | None:
+    """What the folder's manifest says that it holds, such as "dermray-index"."""
+    with suppress(FileNotFoundError, ValidationError):
+        return _Header.model_validate_json((folder / MANIFEST).read_bytes()).format
+    return None
+
+
+def is_store(folder: Location) -> bool:
+    """Whether dermray wrote this folder. Other programs have a `_manifest.json` or `_lock` too."""
+    if (format_name := stored_format(folder)) and format_name.startswith("dermray-"):
+        return True
+    return any(_PART.fullmatch(entry.path) for entry in folder.walk())
+
+
+def checksum(data: bytes | BinaryIO) -> str:
+    """CRC-32, which finds accidental damage about as fast as a file can be read."""
+    if isinstance(data, bytes):
+        return f"{zlib.crc32(data):08x}"
+    value = 0
+    while block := data.read(1 << 22):
+        value = zlib.crc32(block, value)
+    return f"{value:08x}"
+
+
+def is_intact(file: Location, recorded: str | None) -> bool:
+    """Whether a file has its recorded checksum, or at least exists if it has none."""
+    try:
+        with file.open() as opened:
+            return recorded is None or checksum(opened) == recorded
+    except FileNotFoundError:
+        return False
+
+
+def refuse_lost_manifest(folder: Location, paths: Iterable[str]) -> None:
+    """A writer makes the manifest before any part, so parts without one are a copy's remains."""
+    part = next(filter(_PART.fullmatch, paths), None)
+    if part and not (folder / MANIFEST).entry():
+        raise UserError(
+            f"{folder} holds {part} but has lost its {MANIFEST}, so nothing was changed. Some copy "
+            "tools skip names that start with _. Copy the whole folder again, or use a new one."
+        )
+
+
 def store_folders(paths: Iterable[str]) -> tuple[str, ...]:
-    """The prefixes, such as "runs/results/", of the stores nested in a listing."""
+    """The prefixes in a listing, such as "runs/results/", that may be stores; see `is_store`."""
     marks = (f"/{MANIFEST}", f"/{LOCK}")
     return tuple({path[: path.rindex("/") + 1] for path in paths if path.endswith(marks)})
 
 
-class Writer[M: Manifest]:
+class Writer[M: StoreManifest]:
     """The right to change a store, held for the length of a `with` block.
 
-    Write parts under names that contain `new_name()`, then `commit` a manifest that lists them.
+    `write` parts under names that contain `new_name()`, then `commit` a manifest that lists them.
     Parts that no commit lists are deleted: at the end of the block, or by the next writer.
     """
 
     def __init__(self, folder: Location, kind: type[M]) -> None:
         self.folder = Location.of(folder)
         self.manifest: M | None = None
+        self.checksums: dict[str, str] = {}  # of the parts, committed or not
         self._kind = kind
         self._lease = lease_on(self.folder)
         self._needed: set[str] = set()
@@ -97,6 +156,8 @@ class Writer[M: Manifest]:
         self._lease.acquire()
         try:
             self._sweep()
+            if self.manifest is None:
+                self._lease.write_manifest(NO_MANIFEST)
         except BaseException:
             self._lease.release()
             raise
@@ -116,8 +177,21 @@ class Writer[M: Manifest]:
         self._may_have_parts = True
         return f"dr{time.time_ns() // 1000:014x}{os.urandom(4).hex()}"
 
+    def write(self, name: str, data: bytes) -> None:
+        (self.folder / name).write_bytes(data)
+        self.checksums[name] = checksum(data)
+
     def commit(self, manifest: M) -> None:
-        """Make `manifest` the current one, then delete the files that only the last one needed."""
+        """Make `manifest` the current one, then delete the files that only the last one needed.
+
+        This gives it today's format version and its parts' checksums.
+        """
+        checked = manifest.parts_to_check()
+        for name in checked - self.checksums.keys():
+            with (self.folder / name).open() as file:
+                self.checksums[name] = checksum(file)
+        manifest.checksums = {name: self.checksums[name] for name in sorted(checked)}
+        manifest.version = self._kind.model_fields["version"].default
         self._lease.write_manifest(manifest.model_dump_json().encode())
         before, self._needed, self.manifest = self._needed, manifest.files().copy(), manifest
         self._delete(before - self._needed)
@@ -130,12 +204,14 @@ class Writer[M: Manifest]:
         if read_manifest(self.folder, self._kind):
             return
         paths = (entry.path for entry in self.folder.walk())
-        foreign = next((path for path in paths if not path.startswith(".")), None)
-        # Looked for last: a writer that starts meanwhile makes its lock before any part.
-        if foreign and not (self.folder / LOCK).entry():
+        others = (path for path in paths if path[0] != "." and path not in (LOCK, MANIFEST))
+        some = list(islice(others, _FILES_LOOKED_AT))
+        refuse_lost_manifest(self.folder, some)
+        # Looked for last: a writer that starts meanwhile makes its manifest before any part.
+        if some and not (self.folder / MANIFEST).entry():
             raise UserError(
                 f"{self.folder} already holds files that dermray did not write, such as "
-                f"{foreign}. Name a new or empty folder to write to."
+                f"{some[0]}. Name a new or empty folder to write to."
             )
 
     def _sweep(self) -> None:
@@ -144,11 +220,16 @@ class Writer[M: Manifest]:
         self._lease.confirm()
         self.manifest = read_manifest(self.folder, self._kind)
         self._needed = self.manifest.files().copy() if self.manifest else set()
+        if self.manifest:
+            self.checksums |= self.manifest.checksums
+        else:
+            refuse_lost_manifest(self.folder, paths)
         nested = store_folders(paths)
         self._delete(
             path
-            for path in paths
-            if path not in self._needed and _OURS.fullmatch(path) and not path.startswith(nested)
+            for path in set(paths) - self._needed
+            if (_PART.fullmatch(path) and not path.startswith(nested))
+            or path.startswith(_HALF_WRITTEN_MANIFEST)
         )
 
     def _delete(self, names: Iterable[str]) -> None:

@@ -13,16 +13,19 @@ from dermray.errors import UserError
 from dermray.storage import lease as storage_lease
 from dermray.storage.lease import BusyError, LeaseLostError, S3Lease
 from dermray.storage.locations import Location
-from dermray.storage.store import Manifest, Writer, parse_versioned, read_manifest
+from dermray.storage.store import StoreManifest, Writer, is_store, parse_versioned, read_manifest
 
 
-class Parts(Manifest):
+class Parts(StoreManifest):
     format: str = "test-parts"
     version: int = 2
     parts: list[str]
 
     def files(self):
         return set(self.parts)
+
+    def parts_to_check(self):
+        return {name for name in self.parts if name.endswith(".bin")}
 
 
 @pytest.fixture(autouse=True)
@@ -101,6 +104,29 @@ def test_a_folder_of_the_users_is_refused_and_left_alone(place):
     with pytest.raises(UserError, match="is a file"), Writer(place / "photos/a.jpg", Parts):
         pass
     assert [entry.path for entry in place.walk()] == ["photos/a.jpg"]
+
+
+@pytest.mark.parametrize("lost", [["_manifest.json"], ["_manifest.json", "_lock"]])
+def test_a_store_that_lost_its_manifest_is_refused_and_left_alone(place, lost):
+    with Writer(place, Parts) as writer:
+        writer.commit(Parts(parts=[add_part(writer)]))
+    for name in lost:
+        (place / name).delete()
+    before = set(place.walk())
+    with pytest.raises(UserError, match=r"has lost its _manifest\.json"), Writer(place, Parts):
+        pass
+    assert set(place.walk()) == before
+
+
+def test_another_programs_manifest_or_lock_does_not_make_a_store(place):
+    (place / "theirs/_manifest.json").write_bytes(b'{"format": "theirs", "version": 1}')
+    (place / "locked/_lock").write_bytes(b"")
+    (place / "locked/a.jpg").write_bytes(b"a")
+    with Writer(place / "ours", Parts) as writer:
+        writer.commit(Parts(parts=[add_part(writer)]))
+    assert [is_store(place / name) for name in ("theirs", "locked", "ours")] == [False, False, True]
+    with pytest.raises(UserError, match="did not write"), Writer(place / "locked", Parts):
+        pass
 
 
 KILLED_RUN = """

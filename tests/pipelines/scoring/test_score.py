@@ -15,7 +15,6 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import dermray
-from dermray import results as results_module
 from dermray.errors import OutageError, StorageError
 from dermray.images import decoders
 from dermray.images.sources import ImageFile
@@ -278,7 +277,7 @@ def test_other_options_and_foreign_folders_are_refused(archive, score, tiny_mode
 
 
 def test_many_small_runs_leave_few_files_and_one_row_each(archive, score, tmp_path, monkeypatch):
-    monkeypatch.setattr(results_module, "_MAX_SMALL_PARTS", 3)
+    monkeypatch.setattr("dermray.results.writer._MAX_SMALL_PARTS", 3)
     for night in range(8):
         shutil.copy(archive / "drawn_0001_0.jpg", archive / f"night_{night}.jpg")
         os.utime(archive / f"night_{night // 2}.jpg", (night, night))
