@@ -1,13 +1,22 @@
-PYTHON ?= python3
+PYTHON ?= $(shell cat .python-version)
 BIN := .venv/bin
+# uv finds or fetches that Python, whatever `python3` is.
+OWN_UV := $(CURDIR)/.tools/uv
+UV := $(shell command -v uv || echo "$(OWN_UV)/bin/uv")
+# From /, because here pyenv would read .python-version, and may not have that Python.
+GET_UV := test -x "$(UV)" || (cd / && python3 -m venv "$(OWN_UV)" && "$(OWN_UV)/bin/pip" install -q uv)
 
 .PHONY: setup demo lint test test-cluster tools quick bench constraints
 
 setup: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+.venv/pyvenv.cfg: .python-version
+	@$(GET_UV)
+	"$(UV)" venv --quiet --clear --seed --python $(PYTHON) .venv
+
+.venv/installed: .venv/pyvenv.cfg pyproject.toml constraints.txt
+	@$(GET_UV)
+	"$(UV)" pip install --quiet --python .venv --compile-bytecode --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 demo: setup
@@ -19,7 +28,9 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+# Without a tool, the tests that need it are skipped, and pytest ends by listing them.
 test: lint
+	.ci/install-tools || true
 	$(BIN)/pytest
 
 # Ray nodes and S3 in namespaces with no route out. FAULT_RUNS=5 tries each fault once.
@@ -50,5 +61,5 @@ bench: setup tools
 	$(BENCH).archives growth --sizes 10000
 	$(BENCH).interfaces $(PHOTOS)
 
-constraints:
-	$(BIN)/python -m pip freeze --exclude-editable > constraints.txt
+constraints: setup
+	"$(UV)" pip freeze --quiet --python .venv --exclude-editable --exclude pip > constraints.txt

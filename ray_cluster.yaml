@@ -24,7 +24,7 @@ available_node_types:
     node_config: &node
       InstanceType: m7i.2xlarge
       ImageId: ami-CHANGE # Ubuntu 24.04 with NVIDIA's driver, such as AWS's Deep Learning Base AMI
-      SubnetIds: [subnet-CHANGE] # private, with a route to S3 and to PyPI
+      SubnetIds: [subnet-CHANGE] # private, with a route to S3, PyPI and GitHub (for Python)
       # Yours, admitting only its own members and SSH from your network. Without one, Ray would
       # make a group that opens SSH to the world.
       SecurityGroupIds: [sg-CHANGE]
@@ -59,9 +59,14 @@ rsync_filter: [.gitignore]
 
 setup_commands:
   - sudo apt-get update -q && sudo apt-get install -y -q python3-venv
-  - python3 -m venv ~/venv
-  - ~/venv/bin/pip install --quiet --constraint ~/dermray/constraints.txt ~/dermray
+  # All nodes need the same patch release of Python, and a release of uv always fetches the same.
+  - python3 -m venv ~/uv && ~/uv/bin/pip install --quiet uv==0.14.0
+  - test -d ~/venv || ~/uv/bin/uv venv --seed --managed-python --python 3.14 ~/venv
+  - ~/uv/bin/uv pip install --python ~/venv --compile-bytecode -c ~/dermray/constraints.txt ~/dermray
   - grep -q venv/bin ~/.profile || echo 'export PATH=~/venv/bin:$PATH RAY_AUTH_MODE=token' >> ~/.profile
+
+# Without this, Ray would add a command that calls the system's pip.
+head_setup_commands: ["true"]
 
 head_start_ray_commands:
   - ray stop

@@ -4,6 +4,7 @@ import logging
 import os
 import subprocess
 import sys
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,19 @@ TINY = {
     "color_constancy": True,
     "geometry": True,
 }
+
+
+def pytest_terminal_summary(terminalreporter):
+    """End by saying which tests did not run, and what each needs."""
+    skipped = defaultdict(Counter)
+    for report in terminalreporter.stats.get("skipped", []):
+        skipped[report.longrepr[2].removeprefix("Skipped: ")][report.fspath] += 1
+    if skipped:
+        terminalreporter.section("tests that did not run", yellow=True)
+    for reason, files in sorted(skipped.items()):
+        terminalreporter.line(reason)
+        for file, count in sorted(files.items()):
+            terminalreporter.line(f"{count:6} in {file}")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -19,7 +19,7 @@ from dermray.storage.locations import Location
 from dermray.storage.s3 import client
 
 WEED = shutil.which("weed") or shutil.which(
-    "weed", path=Path(__file__).parent.parent / ".tools/bin"
+    "weed", path=Path(__file__).parent.parent / ".tools/seaweedfs/bin"
 )
 ACCESS_KEY, SECRET_KEY = "dummy-access-key", "dummy-secret-key"
 
@@ -113,7 +113,7 @@ def new_bucket():
 def s3(tmp_path_factory):
     """The URL of a bucket, with AWS_* set to reach it. Tests share it: use a prefix each."""
     if not WEED:
-        pytest.skip("needs SeaweedFS, which `make tools` installs")
+        pytest.skip("needs SeaweedFS: install micromamba, then run `make test` again")
     with SeaweedFS(tmp_path_factory.mktemp("s3")) as server, server.as_default():
         yield new_bucket()
 

@@ -28,7 +28,7 @@ def is_loopback(text):
 
 
 @pytest.mark.ray
-@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace: install its package")
 def test_the_demo_runs_beside_a_users_own_training_module_and_contacts_nothing(tmp_path):
     (tmp_path / "training.py").write_text("raise SystemExit('the wrong training')")
     (tmp_path / "pipelines").mkdir()
@@ -71,6 +71,8 @@ def test_the_cluster_file_fits_rays_schema_and_opens_nothing():
     jsonschema.validate(
         config, json.loads((files("ray") / "autoscaler/ray-schema.json").read_text())
     )
+    python = (ROOT / ".python-version").read_text().strip()
+    assert any(f"--python {python} ~/venv" in command for command in config["setup_commands"])
     assert config["provider"]["use_internal_ips"]
     assert all(
         node["node_config"]["SecurityGroupIds"] for node in config["available_node_types"].values()

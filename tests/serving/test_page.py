@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def browser():
     if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH")
+        pytest.skip("needs `chromium` on PATH: install it with your package manager")
     with playwright.sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=chromium)
 
