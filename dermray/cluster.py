@@ -3,14 +3,14 @@
 import logging
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 
-from dermray.console import duration, say
+from dermray.console import counted, duration, say, warn
 from dermray.errors import UserError
+from dermray.model.gpus import why_cuda_is_unusable
 from dermray.model.runtimes import usable_cores
 from dermray.storage.locations import Location
 
@@ -18,14 +18,29 @@ _OBJECT_STORE_BYTES = 1 << 30  # only file lists, models and result rows pass th
 _NODE_WAIT_SECONDS = 1800  # a cloud's new node must first install its libraries
 _PROBED_FILES = 1000
 
+_cuda_faults: dict[str, str | None] = {}  # by node id, so that each node is asked once
+
 
 @dataclass(frozen=True)
 class Resources:
     """What the cluster has at this moment."""
 
     node_cpus: tuple[int, ...]  # of each node that has any
+    gpus: int = 0
+    cpus_per_gpu: int = 0  # on the GPU node that has the fewest
+
+
+@dataclass(frozen=True)
+class Workers:
+    """How many workers a stage starts, and what each one holds."""
+
+    count: int
+    cpus: int
     gpus: int
-    cpus_per_gpu: int  # on the GPU node that has the fewest
+
+    def describe(self, noun: str) -> str:
+        each = f"{counted(self.cpus, 'CPU')}{' and a GPU' if self.gpus else ''}"
+        return f"{counted(self.count, noun)} with {each}"
 
 
 def has_cluster() -> bool:
@@ -47,8 +62,8 @@ def ray_session() -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(ray.shutdown)
         # Below this level, Ray's core prints a false alarm about every Ray Data actor.
-        level = os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")
-        stack.enter_context(patch.dict(os.environ, RAY_BACKEND_LOG_LEVEL=level))
+        if "RAY_BACKEND_LOG_LEVEL" not in os.environ:
+            stack.enter_context(_variable_set("RAY_BACKEND_LOG_LEVEL", "fatal"))
         with _native_stderr_muted():
             if has_cluster():
                 _join()
@@ -74,46 +89,93 @@ def confine_replica() -> None:
         )
 
 
-def resources() -> Resources:
+def resources(use_gpus: bool = True) -> Resources:
     """A cluster with no CPUs is waited for: only its first worker tells whether it has GPUs."""
     if not _has_cpus():
         _await_worker()
-    nodes = [node["Resources"] for node in _live_nodes()]
+    nodes = _live_nodes()
+    cpus = [int(node["Resources"].get("CPU", 0)) for node in nodes]
+    gpu_nodes = [node for node in nodes if use_gpus and node["Resources"].get("GPU")]
+    offers = [node["Resources"] for node in gpu_nodes] if _torch_can_use(gpu_nodes) else []
     return Resources(
-        node_cpus=tuple(int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1),
-        gpus=sum(int(node.get("GPU", 0)) for node in nodes),
-        cpus_per_gpu=min(
-            (int(n.get("CPU", 0) / n["GPU"]) for n in nodes if n.get("GPU")), default=0
-        ),
+        node_cpus=tuple(filter(None, cpus)),
+        gpus=sum(int(offer["GPU"]) for offer in offers),
+        cpus_per_gpu=min((int(offer.get("CPU", 0) / offer["GPU"]) for offer in offers), default=0),
     )
+
+
+def plan_workers(
+    cluster: Resources, count: int | None = None, max_cpus: int | None = None
+) -> Workers:
+    """Give each worker a GPU if there are any, and otherwise as many CPUs as fit, to `max_cpus`.
+
+    Without a `count`, the workers are the fewest that fill the cluster.
+    """
+    if count and count > (available := cluster.gpus or sum(cluster.node_cpus)):
+        have = counted(available, "GPU" if cluster.gpus else "CPU")
+        raise UserError(f"Cannot start {counted(count, 'worker')} on {have}.")  # Ray would wait
+    if cluster.gpus:
+        return Workers(count or cluster.gpus, cluster.cpus_per_gpu, gpus=1)
+
+    def room_for(cpus: int) -> int:
+        return sum(node // cpus for node in cluster.node_cpus)
+
+    sizes = range(max_cpus or max(cluster.node_cpus), 0, -1)
+    if count:
+        return Workers(count, next(cpus for cpus in sizes if room_for(cpus) >= count), gpus=0)
+    cpus = max(sizes, key=lambda cpus: cpus * room_for(cpus))
+    return Workers(room_for(cpus), cpus, gpus=0)
 
 
 def require_visible(locations: Iterable[Location]) -> None:
     """Refuse local paths that some node of the cluster cannot read."""
-    import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
     if not has_cluster():
         return
     probes = _one_of_each_folder(each.url for each in locations if each.is_local)
     # What this machine cannot read either is a fault of that file alone.
     if not (paths := [path for path in probes if os.access(path, os.R_OK)]):
         return
-    first_hidden: Any = ray.remote(num_cpus=0)(
-        lambda paths: next((path for path in paths if not os.access(path, os.R_OK)), None)
-    )
-    checks = {
-        first_hidden.options(
-            scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=True)
-        ).remote(paths): node["NodeManagerAddress"]
-        for node in _live_nodes()
-    }
-    for check, address in checks.items():
-        if hidden := ray.get(check):
+
+    def first_hidden() -> str | None:
+        return next((path for path in paths if not os.access(path, os.R_OK)), None)
+
+    for node, hidden in _ask_each(_live_nodes(), first_hidden):
+        if hidden:
+            address = node["NodeManagerAddress"]
             raise UserError(
                 f"The node at {address} cannot see {hidden}. Use s3://, or a disk that all nodes "
                 "share; a compressed tar must be unpacked or made a zip first."
             )
+
+
+def _ask_each(
+    nodes: list[dict[str, Any]], question: Callable[[], str | None], **options: Any
+) -> Iterator[tuple[dict[str, Any], str | None]]:
+    """Each node with what `question` returns there."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    task: Any = ray.remote(num_cpus=0, **options)(question)
+    places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=True) for node in nodes]
+    answers = ray.get([task.options(scheduling_strategy=place).remote() for place in places])
+    return zip(nodes, answers, strict=True)
+
+
+def _torch_can_use(gpu_nodes: list[dict[str, Any]]) -> bool:
+    """Ray counts every GPU that the driver lists, whether or not this build of torch runs on it."""
+    unasked = [node for node in gpu_nodes if node["NodeID"] not in _cuda_faults]
+    # With max_calls, the process that asked ends, and frees what torch has loaded.
+    for node, fault in _ask_each(unasked, why_cuda_is_unusable, max_calls=1):
+        _cuda_faults[node["NodeID"]] = fault
+        if fault:
+            warn(f"The GPU of the node at {node['NodeManagerAddress']} cannot be used: {fault}.")
+    usable = {not _cuda_faults[node["NodeID"]] for node in gpu_nodes}
+    if len(usable) > 1:
+        raise UserError(
+            "torch can use only some of the cluster's GPUs, and Ray may choose any. Mend the other "
+            "nodes, or start Ray on them with --num-gpus=0."
+        )
+    return all(usable)
 
 
 def _one_of_each_folder(paths: Iterable[str]) -> list[str]:
@@ -175,10 +237,10 @@ def _start_embedded(stack: ExitStack) -> None:
     from ray._private import node, ray_constants
 
     # Single-machine mode binds Ray to loopback. This process read the variable on import.
-    stack.enter_context(patch.dict(os.environ, {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}))
-    stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+    stack.enter_context(_variable_set(ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR, "0"))
+    stack.enter_context(_replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
     # Even when turned off, the dashboard's process starts and probes cloud metadata addresses.
-    with patch.object(node.Node, "start_api_server"):
+    with _replaced(node.Node, "start_api_server", lambda *_, **__: None):
         ray.init(
             address="local",
             num_cpus=usable_cores(),
@@ -187,3 +249,26 @@ def _start_embedded(stack: ExitStack) -> None:
             logging_level=logging.ERROR,
             log_to_driver=False,
         )
+
+
+@contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    original = getattr(owner, name)  # which fails if Ray has renamed it
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+@contextmanager
+def _variable_set(name: str, value: str) -> Iterator[None]:
+    original = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if original is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = original

@@ -1,6 +1,6 @@
 """The errors that users are meant to read."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
 
@@ -34,3 +34,13 @@ def suggestion(typed: str, known: Iterable[str]) -> str:
     if nearest := get_close_matches(typed, names, n=1):
         return f"Did you mean {nearest[0]!r}?"
     return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}."
+
+
+def no_such(kind: str, typed: str, known: Iterable[str]) -> UserError:
+    """The error for a name that is not among the known ones."""
+    return UserError(f"There is no {kind} {typed!r}. {suggestion(str(typed), known)}")
+
+
+def require_known(kind: str, typed: str, known: Collection[str]) -> None:
+    if typed not in known:
+        raise no_such(kind, typed, known)

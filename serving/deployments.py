@@ -12,8 +12,10 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from dermray.cluster import confine_replica
+from dermray.console import warn
 from dermray.errors import UserError
 from dermray.model.folder import Model, open_model
+from dermray.model.gpus import why_cuda_is_unusable
 from dermray.model.predictor import Predictor
 from dermray.model.runtimes import Backend, Precision, RuntimeName, choose_backend
 from dermray.serving.access import configured_token
@@ -44,8 +46,7 @@ class ModelReplica:
         model = open_model(source) if isinstance(source, str) else ray.get(source)
         given = ray.get_runtime_context().get_assigned_resources()
         if isinstance(how, Settings):
-            device = "cuda" if given.get("GPU") else "cpu"
-            how = choose_backend(model, how.runtime, how.precision, device)
+            how = choose_backend(model, how.runtime, how.precision, _device(given.get("GPU", 0)))
         how = how.on_this_machine(model)
         self._answerer = Answerer(Predictor(model, how, max(1, int(given.get("CPU", 1)))))
 
@@ -54,6 +55,13 @@ class ModelReplica:
 
     async def ping(self) -> None:
         await self._answerer.ping()
+
+
+def _device(gpus: float) -> str:
+    if gpus and (fault := why_cuda_is_unusable()):
+        warn(f"This replica's GPU cannot be used: {fault}.")
+        return "cpu"
+    return "cuda" if gpus else "cpu"
 
 
 class RayReplicas:

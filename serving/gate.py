@@ -16,7 +16,7 @@ from dermray.serving.service import Service
 
 MAX_REQUEST_BYTES = 64 * 10**6
 _MAX_BYTES_HELD = 4 * MAX_REQUEST_BYTES  # by all requests together
-_STALLED_SECONDS = 30
+_BODY_SECONDS = 60  # for all of it, or an upload that trickles in could keep its bytes for ever
 _HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
@@ -44,13 +44,16 @@ class Gate:
             return
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         started, status, received = time.perf_counter(), 500, 0
+        deadline = asyncio.get_running_loop().time() + _BODY_SECONDS
 
         async def limited_receive() -> Message:
             nonlocal received
             try:
-                message = await asyncio.wait_for(receive(), _STALLED_SECONDS)
+                async with asyncio.timeout_at(deadline):
+                    message = await receive()
             except TimeoutError:
-                raise HTTPException(408, "The upload stalled.") from None
+                cause = f"The upload took more than {_BODY_SECONDS} seconds."
+                raise HTTPException(408, cause, {"Connection": "close"}) from None
             received += (size := len(message.get("body", b"")))
             self._bytes_held += size
             _require_within_limit(received)

@@ -25,7 +25,7 @@ PROBLEMS = {
     400: "The form is malformed.",
     401: "The token is missing or wrong.",
     403: "Another site's page made the call.",
-    408: "The upload stalled.",
+    408: "The upload took too long to arrive.",
     413: "The request or the image is too large.",
     415: "The request is not a multipart form, or the file is not an image.",
     422: "A field is wrong, the image is damaged, or the service has no index or head for this.",

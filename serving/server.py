@@ -15,8 +15,8 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import uvicorn
 
-from dermray.cluster import has_cluster, ray_session, resources
-from dermray.console import counted, say
+from dermray.cluster import Resources, Workers, has_cluster, plan_workers, ray_session, resources
+from dermray.console import say
 from dermray.errors import UserError
 from dermray.model.folder import Model, ModelSource, open_model
 from dermray.model.runtimes import Backend, Precision, RuntimeName, choose_backend
@@ -68,6 +68,8 @@ def serve(
             ray_stack.callback(_withdraw, name)
         service.replicas = _deploy(opened, backend, name)
         while service.backend is None:
+            if service.warm_up_failure:
+                raise UserError(f"The model did not start. {service.warm_up_failure}")
             time.sleep(0.05)
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         say(f"Ready at {url} (Ctrl-C stops). Open it in a browser, or see /docs for the API.")
@@ -104,24 +106,25 @@ def answering_http(service: Service, token: str | None, listener: socket.socket)
         thread.join()
 
 
-def _deploy(model: Model, backend: Backend, name: str) -> Replicas:
+def _plan_replicas(cluster: Resources) -> Workers:
     """A replica for each GPU, or as few as use one machine's cores."""
+    if cluster.gpus:
+        return plan_workers(cluster)
+    cores = max(cluster.node_cpus)
+    return plan_workers(Resources((cores,)), math.ceil(cores / _MAX_REPLICA_CPUS))
+
+
+def _deploy(model: Model, backend: Backend, name: str) -> Replicas:
     import ray
     from ray import serve
 
     from dermray.serving.deployments import QUIET, ModelReplica, RayReplicas
 
-    cluster = resources()
-    if backend.device == "cuda" and cluster.gpus:
-        count, cpus, gpus = cluster.gpus, cluster.cpus_per_gpu, 1
-    else:
-        cores = max(cluster.node_cpus, default=1)
-        count = math.ceil(cores / _MAX_REPLICA_CPUS)
-        cpus, gpus = cores // count, 0
-    say(f"Running {backend}, on {counted(count, 'replica')} with {counted(cpus, 'CPU')}.")
+    plan = _plan_replicas(resources(use_gpus=backend.device == "cuda"))
+    say(f"Running {backend}, on {plan.describe('replica')}.")
     deployment = ModelReplica.options(  # type: ignore[attr-defined]
-        num_replicas=count,
-        ray_actor_options={"num_cpus": cpus, "num_gpus": gpus},
+        num_replicas=plan.count,
+        ray_actor_options={"num_cpus": plan.cpus, "num_gpus": plan.gpus},
         max_constructor_retry_count=1,  # only at the start: a lost replica is retried without end
     )
     logging.getLogger("ray.serve").setLevel(logging.ERROR)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from starlette.exceptions import HTTPException
 
-from dermray.console import counted, say
+from dermray.console import counted, say, warn
 from dermray.errors import UserError
 from dermray.model.folder import Model
 from dermray.model.views import FULL_VIEWS
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _ANSWER_SECONDS = 90  # long enough to replace a replica, or to give up on a decoder that hangs
 _PING_SECONDS = 1
+_WARM_UP_RETRY_SECONDS = 1
 _INDEX_CHECK_SECONDS = 1
 
 
@@ -38,6 +39,7 @@ class Service:
         self.spec, self.card, self.replicas = model.spec, model.card(), replicas
         self._fingerprint = model.spec.fingerprint
         self.backend: str | None = None
+        self.warm_up_failure: str | None = None
         self.has_index = bool(index)
         self.index: Index | None = None  # None too while the latest commit cannot be used
         self._ping: asyncio.Task[bool] | None = None
@@ -97,15 +99,23 @@ class Service:
         return False
 
     async def _warm_up(self) -> None:
-        while self.backend is None:
+        """It keeps trying, as on a cluster the next replica may do better."""
+        while not self.replicas:
             await asyncio.sleep(0.05)
-            if self.replicas:
-                with suppress(HTTPException):
-                    await self._ask(blank_question(1))
-                    with self.backlog.place(FULL_VIEWS):  # which gives the queue its first timing
-                        backend = (await self._ask(blank_question(FULL_VIEWS))).backend
-                    self.metrics.model.info({"model": self._fingerprint, "backend": backend})
-                    self.backend = backend
+        while self.backend is None:
+            try:
+                await self._ask(blank_question(1))
+                with self.backlog.place(FULL_VIEWS):  # which gives the queue its first timing
+                    backend = (await self._ask(blank_question(FULL_VIEWS))).backend
+            except Exception as error:
+                failure = str(error).strip().rpartition("\n")[2] or type(error).__name__
+                if failure != self.warm_up_failure:
+                    warn(f"The model failed its first request. {failure}")
+                self.warm_up_failure = failure
+                await asyncio.sleep(_WARM_UP_RETRY_SECONDS)
+            else:
+                self.metrics.model.info({"model": self._fingerprint, "backend": backend})
+                self.backend = backend
 
     async def _follow_index(self) -> None:
         """Requests in progress keep the commit that they began with.
@@ -125,7 +135,7 @@ class Service:
                 self.metrics.index.info({"version": "", "cases": "0"})
                 if complaint != str(error):
                     complaint = str(error)
-                    say(f"Giving no similar cases until the index can be used again. {complaint}")
+                    warn(f"Giving no similar cases until the index can be used again. {complaint}")
 
     def _use(self, index: Index) -> None:
         index.require_model(self.spec, "the one being served")

@@ -9,11 +9,12 @@ from importlib.resources import files
 from ipaddress import ip_address
 from pathlib import Path
 
+import psutil
 import pytest
 
 import dermray
 from dermray import cluster
-from dermray.cluster import Resources
+from dermray.cluster import Resources, Workers, plan_workers
 from dermray.images.sources import open_sources
 from dermray.model.folder import open_model
 from dermray.model.runtimes import Backend
@@ -25,6 +26,11 @@ ROOT = Path(__file__).parents[1]
 def is_loopback(text):
     address = ip_address(text)
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def living_children():
+    children = psutil.Process().children(recursive=True)
+    return [child for child in children if child.status() != psutil.STATUS_ZOMBIE]
 
 
 @pytest.mark.ray
@@ -79,21 +85,32 @@ def test_the_cluster_file_fits_rays_schema_and_opens_nothing():
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("nodes", "device", "expected"),
+    ("nodes", "expected"),
     [
-        (Resources((1,), 0, 0), "cpu", (1, 1, 0)),
-        (Resources((2,), 0, 0), "cpu", (1, 2, 0)),
-        (Resources((64, 12), 0, 0), "cpu", (19, 4, 0)),
-        (Resources((8, 16, 16), 4, 8), "cuda", (4, 8, 1)),
+        (Resources((1,)), (1, 1, 0)),
+        (Resources((2,)), (1, 2, 0)),
+        (Resources((64, 12)), (19, 4, 0)),
+        (Resources((8, 16, 16), 4, 8), (4, 8, 1)),
     ],
 )
-def test_the_scoring_pool_uses_the_whole_cluster(monkeypatch, nodes, device, expected):
-    from dermray.pipelines.scoring import ray_scoring
+def test_without_a_count_workers_fill_the_cluster(nodes, expected):
+    assert plan_workers(nodes, max_cpus=8) == Workers(*expected)
 
-    monkeypatch.setattr(ray_scoring, "resources", lambda: nodes)
-    assert ray_scoring.plan_pool(Backend("torch", device, "fp32")) == ray_scoring.Pool(*expected)
+
+@pytest.mark.parametrize(
+    ("nodes", "count", "expected"),
+    [
+        (Resources((2,)), 1, (1, 2, 0)),
+        (Resources((2,)), 2, (2, 1, 0)),
+        (Resources((16, 4)), 3, (3, 5, 0)),
+        (Resources((8, 16, 16), 4, 8), 2, (2, 8, 1)),
+    ],
+)
+def test_a_count_of_workers_gets_as_many_cpus_as_fit(nodes, count, expected):
+    assert plan_workers(nodes, count) == Workers(*expected)
+    with pytest.raises(dermray.UserError, match="Cannot start 99 workers"):
+        plan_workers(nodes, 99)
 
 
 @pytest.mark.slow
@@ -123,8 +140,33 @@ def session():
 @pytest.mark.ray
 @pytest.mark.usefixtures("session")
 class TestOnRay:
+    def test_a_private_ray_starts_no_dashboard(self):
+        programs = " ".join(" ".join(each.cmdline()) for each in living_children())
+        assert "gcs_server" in programs
+        assert (files("ray") / "dashboard/dashboard.py").is_file()
+        assert "dashboard/dashboard.py" not in programs
+
+    def test_a_private_ray_and_its_workers_use_only_loopback(self):
+        import ray
+
+        in_worker = ray.remote(lambda: ray._private.ray_constants.ENABLE_RAY_CLUSTER)
+        assert ray.get(in_worker.remote()) is False  # which `confine_replica` goes by
+        family = {os.getpid(), *(each.pid for each in living_children())}
+        ports = [c for c in psutil.net_connections() if c.status == "LISTEN" and c.pid in family]
+        assert ports
+        assert [port for port in ports if not is_loopback(port.laddr.ip)] == []
+
+    def test_a_cluster_where_only_some_gpus_work_is_refused(self, monkeypatch):
+        nodes = [{"NodeID": name, "Resources": {"CPU": 4, "GPU": 1}} for name in ("new", "old")]
+        monkeypatch.setattr(cluster, "_live_nodes", lambda: nodes)
+        monkeypatch.setattr(cluster, "_cuda_faults", {"new": None, "old": "too old"})
+        with pytest.raises(dermray.UserError, match="only some of the cluster's GPUs"):
+            cluster.resources()
+        assert cluster.resources(use_gpus=False) == Resources((4, 4))
+
     def test_a_cluster_without_workers_is_judged_by_its_first(self, monkeypatch):
-        head, worker = {"Resources": {}}, {"Resources": {"CPU": 16, "GPU": 1}}
+        head, worker = {"Resources": {}}, {"NodeID": "w", "Resources": {"CPU": 16, "GPU": 1}}
+        monkeypatch.setitem(cluster._cuda_faults, "w", None)
         nodes = iter([[head]])
         monkeypatch.setattr(cluster, "_live_nodes", lambda: next(nodes, [head, worker]))
         assert cluster.resources() == Resources((16,), 1, 16)

@@ -6,13 +6,13 @@ The predictor's GPU test is in `model/test_predictor.py`, and FAISS's in `retrie
 import asyncio
 from contextlib import closing, contextmanager
 from functools import partial
-from unittest.mock import patch
 
 import pandas as pd
 import pytest
 
 import dermray
-from dermray.cluster import ray_session, resources
+from dermray import cluster
+from dermray.cluster import ray_session
 from dermray.images.sources import open_sources
 from dermray.model.folder import open_model
 from dermray.model.runtimes import Backend, choose_backend, local_device, usable_cores
@@ -21,7 +21,7 @@ from dermray.serving.answering import Question
 from tests.conftest import TINY
 from tests.serving.conftest import wait_until
 
-pytestmark = [pytest.mark.ray, pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")]
+pytestmark = pytest.mark.ray
 
 
 @contextmanager
@@ -70,8 +70,10 @@ def ray():
     """A private Ray that believes it has a GPU."""
     import ray
 
-    with patch.object(ray, "init", partial(ray.init, num_gpus=1)), ray_session():
-        yield ray
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ray, "init", partial(ray.init, num_gpus=1))
+        with ray_session():
+            yield ray
 
 
 def await_all_taken(ray):
@@ -84,18 +86,29 @@ class TestPlacement:
     BACKEND = Backend("openvino", "cuda", "fp32")  # placed as on a GPU, computed on the CPU
 
     @pytest.fixture(autouse=True)
-    def _gpu_is_free(self, ray):
+    def _gpu_is_free_and_counts_as_usable(self, ray, monkeypatch):
+        monkeypatch.setattr(cluster, "_cuda_faults", {ray.nodes()[0]["NodeID"]: None})
         wait_until(lambda: ray.available_resources().get("GPU") == 1)
+
+    def test_a_gpu_that_torch_cannot_use_is_left_out(self, monkeypatch, capsys):
+        from dermray.training.ray_training import scaling_for
+
+        if local_device() == "cuda":
+            pytest.skip("needs a machine without a GPU")
+        monkeypatch.setattr(cluster, "_cuda_faults", {})
+        for _ in range(2):
+            assert scaling_for(None).total_resources == {"CPU": usable_cores()}
+        assert capsys.readouterr().err.count("cannot be used") == 1
 
     def test_ray_train(self, ray, tmp_path):
         from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-        from dermray.training.ray_training import plan_workers
+        from dermray.training.ray_training import scaling_for
 
         def work():
             assert len(ray.get_gpu_ids()) == 1
 
-        scaling = plan_workers(resources(), None)
+        scaling = scaling_for(None)
         assert scaling.total_resources == {"CPU": usable_cores(), "GPU": 1}
         run = ray.train.RunConfig(storage_path=str(tmp_path))
         DataParallelTrainer(work, scaling_config=scaling, run_config=run).fit()

@@ -19,8 +19,7 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.queue import Queue
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from dermray.cluster import Resources, has_cluster, require_visible, resources
-from dermray.console import counted
+from dermray.cluster import has_cluster, plan_workers, require_visible, resources
 from dermray.errors import OutageError, UserError
 from dermray.training.fit import Outcome, fit
 from dermray.training.job import Epoch, Event, Job, Progress, Report
@@ -35,24 +34,17 @@ _KEEP_FREED_ACTIVATIONS = {
 }
 
 
-def plan_workers(cluster: Resources, workers: int | None) -> ray.train.ScalingConfig:
-    """A worker on each GPU, or else one on all of a node's CPUs."""
-    available = cluster.gpus or sum(cluster.node_cpus)
-    workers = workers or max(1, cluster.gpus)
-    if workers > available:  # Ray would wait for them for ever
-        have = counted(available, "GPU" if cluster.gpus else "CPU")
-        raise UserError(f"Cannot train with {counted(workers, 'worker')} on {have}.")
-    cpus = cluster.cpus_per_gpu
-    if not cluster.gpus:
-        sizes = range(1, max(cluster.node_cpus) + 1)
-        cpus = max(n for n in sizes if sum(node // n for node in cluster.node_cpus) >= workers)
+def scaling_for(workers: int | None) -> ray.train.ScalingConfig:
+    """By default a worker on each GPU, or else one on all of a node's CPUs."""
+    cluster = resources()
+    plan = plan_workers(cluster, workers or max(1, cluster.gpus))
     return ray.train.ScalingConfig(
-        num_workers=workers, use_gpu=cluster.gpus > 0, resources_per_worker={"CPU": cpus}
+        num_workers=plan.count, use_gpu=plan.gpus > 0, resources_per_worker={"CPU": plan.cpus}
     )
 
 
 def fit_on_ray(job: Job, workers: int | None, report: Report) -> Outcome:
-    scaling = plan_workers(resources(), workers)
+    scaling = scaling_for(workers)
     require_visible([job.out, *(file.location for file in job.examples.files)])
     share: Any = scaling.resources_per_worker
     threads = max(1, share["CPU"])
@@ -65,18 +57,18 @@ def fit_on_ray(job: Job, workers: int | None, report: Report) -> Outcome:
         from ray.train.torch import TorchTrainer as trainer  # noqa: N813
 
     logging.getLogger("ray.train").setLevel(logging.ERROR)
-    home = ray.get_runtime_context().get_node_id()
-    at_home = {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(home, False)}
-    events, endings = Queue(actor_options=at_home), Queue(actor_options=at_home)
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    beside_driver = {"num_cpus": 0, "scheduling_strategy": here}
+    events, outcomes = Queue(actor_options=beside_driver), Queue(actor_options=beside_driver)
     with ExitStack() as stack:
         stack.callback(events.shutdown, force=True)
-        stack.callback(endings.shutdown, force=True)
+        stack.callback(outcomes.shutdown, force=True)
         # The loop keeps its own checkpoint. Ray only needs a folder that every node can see.
         filesystem, storage = job.checkpoint.parent.arrow()
         if not has_cluster():
             filesystem, storage = None, stack.enter_context(tempfile.TemporaryDirectory())
         run = trainer(
-            partial(_work, ray.put(job), events, endings),
+            partial(_work, ray.put(job), events, outcomes),
             scaling_config=scaling,
             run_config=RunConfig(
                 name=f"ray-{time.time_ns()}",
@@ -90,12 +82,12 @@ def fit_on_ray(job: Job, workers: int | None, report: Report) -> Outcome:
             with _relayed(events, report), _interruptible():
                 run.fit()
         except ray.train.WorkerGroupError as error:
-            if endings.empty():
+            if outcomes.empty():
                 cause = str(next(iter(error.worker_failures.values()))).strip().splitlines()[-1]
                 raise UserError(f"A training worker kept failing: {cause}") from error
-        if isinstance(ending := endings.get_nowait(), UserError):
-            raise ending
-        return ending
+        if isinstance(outcome := outcomes.get_nowait(), UserError):
+            raise outcome
+        return outcome
 
 
 @contextmanager
@@ -126,9 +118,9 @@ def _relayed(events: Queue, report: Report) -> Iterator[None]:
     listener.join()
 
 
-def _work(job_ref: ray.ObjectRef, events: Queue, endings: Queue) -> None:
-    """One worker's task. It ends by putting the outcome, or the user's mistake, in `endings`."""
-    if not endings.empty():  # restarted after a mistake, which would only be made again
+def _work(job_ref: ray.ObjectRef, events: Queue, outcomes: Queue) -> None:
+    """One worker's task. It ends by putting the outcome, or the user's mistake, in `outcomes`."""
+    if not outcomes.empty():  # restarted after a mistake, which would only be made again
         return
     job: Job = ray.get(job_ref)
     context = ray.train.get_context()
@@ -151,11 +143,11 @@ def _work(job_ref: ray.ObjectRef, events: Queue, endings: Queue) -> None:
     device = torch.device("cuda" if ray.get_gpu_ids() else "cpu")
     try:
         if outcome := fit(job, device, report):
-            endings.put(outcome)
+            outcomes.put(outcome)
     except OutageError:  # it may pass, so Ray should try again
         raise
     except UserError as error:
-        endings.put(error)
+        outcomes.put(error)
         if context.get_world_size() > 1:
             raise  # for Ray to stop the others, which may be waiting for this one
     finally:

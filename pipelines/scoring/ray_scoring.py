@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import pyarrow as pa
@@ -11,8 +11,8 @@ import ray
 import ray.data
 from ray.data.exceptions import ExecutionTimeoutError
 
-from dermray.cluster import resources
-from dermray.console import counted, duration, say
+from dermray.cluster import Workers, plan_workers, resources
+from dermray.console import duration, say
 from dermray.errors import UserError
 from dermray.model.folder import Model
 from dermray.model.predictor import Predictor, Views
@@ -25,25 +25,10 @@ _MAX_ACTOR_CPUS = 8  # beyond this, one interpreter cannot feed its cores
 _CRASH_RETRIES = 30
 
 
-@dataclass(frozen=True)
-class Pool:
-    actors: int
-    cpus: int  # for each actor
-    gpus: int
-
-
-def plan_pool(backend: Backend) -> Pool:
-    """An actor for each GPU, or as few as use all CPUs. Actors read their own files, so no CPU
-    is kept back for other tasks."""
-    cluster = resources()
-    if backend.device == "cuda" and cluster.gpus:
-        return Pool(cluster.gpus, max(1, cluster.cpus_per_gpu), gpus=1)
-
-    def used(cpus: int) -> int:
-        return sum(node - node % cpus for node in cluster.node_cpus)
-
-    cpus = max(range(_MAX_ACTOR_CPUS, 0, -1), key=used)
-    return Pool(used(cpus) // cpus, cpus, gpus=0)
+def plan_pool(backend: Backend) -> Workers:
+    """Actors read their own files, so no CPU is kept back for other tasks."""
+    pool = plan_workers(resources(use_gpus=backend.device == "cuda"), max_cpus=_MAX_ACTOR_CPUS)
+    return replace(pool, cpus=max(1, pool.cpus))  # a node may have more GPUs than CPUs
 
 
 @dataclass
@@ -69,14 +54,13 @@ def score_on_ray(
     shards: Sequence[pa.Table],
     model: Model,
     backend: Backend,
-    pool: Pool,
+    pool: Workers,
     views: Views,
     heatmaps: bool,
 ) -> Generator[pa.Table]:
     """Each shard's rows, as they are finished."""
-    actors = min(pool.actors, len(shards))
-    each = f"{counted(pool.cpus, 'CPU')}{' and a GPU' if pool.gpus else ''}"
-    say(f"Running {backend}, on {counted(actors, 'Ray worker')} with {each}.")
+    pool = replace(pool, count=min(pool.count, len(shards)))
+    say(f"Running {backend}, on {pool.describe('Ray worker')}.")
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)  # its errors are raised here as well
     dataset = ray.data.from_blocks(list(shards))
     dataset.context.enable_progress_bars = False
@@ -94,7 +78,7 @@ def score_on_ray(
         batch_format="pyarrow",
         # No upper bound: the pool follows a cluster that grows.
         compute=ray.data.ActorPoolStrategy(
-            min_size=1, initial_size=actors, max_tasks_in_flight_per_actor=2
+            min_size=1, initial_size=pool.count, max_tasks_in_flight_per_actor=2
         ),
         num_cpus=pool.cpus,
         num_gpus=pool.gpus,

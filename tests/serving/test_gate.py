@@ -1,5 +1,6 @@
 import asyncio
 import http.client
+import select
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -100,7 +101,7 @@ def test_a_chunked_body_is_refused_as_it_passes_the_limit_and_never_touches_disk
 
 def test_stalled_uploads_hold_bounded_memory_for_a_bounded_time(client, monkeypatch):
     monkeypatch.setattr(gate, "_MAX_BYTES_HELD", 50_000)
-    monkeypatch.setattr(gate, "_STALLED_SECONDS", 0.5)
+    monkeypatch.setattr(gate, "_BODY_SECONDS", 0.5)
     with ExitStack() as stack:
         uploads = [
             stack.enter_context(begin_upload(client, {"content-length": 10**6})) for _ in "ab"
@@ -109,6 +110,35 @@ def test_stalled_uploads_hold_bounded_memory_for_a_bounded_time(client, monkeypa
             upload.send(FILE_START + bytes(30_000))
         assert sorted(upload.getresponse().status for upload in uploads) == [408, 503]
     assert client.post("classify", BLUE + bytes(40_000)).ok
+
+
+def test_an_upload_that_trickles_in_gives_up_its_place(client, monkeypatch):
+    monkeypatch.setattr(gate, "_MAX_BYTES_HELD", 50_000)
+    monkeypatch.setattr(gate, "_BODY_SECONDS", 0.5)
+    with begin_upload(client, {"content-length": 10**6}) as upload:
+        upload.send(FILE_START + bytes(30_000))
+        for _ in range(400):
+            if select.select([upload.sock], [], [], 0.05)[0]:
+                break
+            upload.send(b"x")
+        else:
+            pytest.fail("it was still being read")
+        assert upload.getresponse().status == 408
+    assert client.post("classify", BLUE + bytes(40_000)).ok
+
+
+def test_a_failed_warm_up_is_reported_and_tried_again(predictor, monkeypatch, capsys):
+    async def broken(_question):
+        raise RuntimeError("no kernel image")
+
+    monkeypatch.setattr(service, "_WARM_UP_RETRY_SECONDS", 0.01)
+    with serving(predictor, ready=False) as client:
+        client.service.replicas = broken
+        wait_until(lambda: client.service.warm_up_failure)
+        assert client.get("/readyz").status_code == 503
+        client.service.replicas = Answerer(predictor)
+        wait_until(lambda: client.get("/readyz").ok)
+    assert capsys.readouterr().err.count("no kernel image") == 1
 
 
 def test_the_service_is_alive_but_not_ready_until_a_replica_has_answered(predictor):

@@ -22,7 +22,7 @@ from dermray.serving import deployments
 from tests.serving.conftest import BLUE, Client, wait_until
 from tests.test_cluster import is_loopback
 
-pytestmark = [pytest.mark.ray, pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")]
+pytestmark = pytest.mark.ray
 
 
 @pytest.fixture(scope="class")
@@ -125,6 +125,13 @@ class TestSharedRay:
         with pytest.raises(UserError, match=r"did not start\. KeyError: 'head-"):
             dermray.serve(spots / "model", port=0)
         assert own_ray.context._get_global_client(raise_if_no_controller_running=False) is None
+
+    def test_a_replica_that_fails_its_first_request_ends_the_command(
+        self, own_ray, spots, monkeypatch
+    ):
+        monkeypatch.setattr("dermray.serving.service.blank_question", lambda views: None)
+        with pytest.raises(UserError, match=r"did not start\. AttributeError: 'NoneType'"):
+            dermray.serve(spots / "model", port=0)
 
     def test_the_serve_config_deploys_with_a_token_and_whole_metrics(self, own_ray, spots):
         from ray.serve.schema import ServeDeploySchema

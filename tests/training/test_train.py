@@ -379,10 +379,11 @@ def test_two_ray_workers_learn_what_one_process_does(train):
         (Resources((4, 16, 16), 8, 4), None, (8, 4, True)),
     ],
 )
-def test_workers_are_sized_from_the_cluster(cluster, asked, expected):
-    from dermray.training.ray_training import plan_workers
+def test_workers_are_sized_from_the_cluster(cluster, asked, expected, monkeypatch):
+    from dermray.training import ray_training
 
-    plan = plan_workers(cluster, asked)
+    monkeypatch.setattr(ray_training, "resources", lambda: cluster)
+    plan = ray_training.scaling_for(asked)
     assert (plan.num_workers, plan.resources_per_worker["CPU"], plan.use_gpu) == expected
-    with pytest.raises(dermray.UserError, match="Cannot train with 99 workers"):
-        plan_workers(cluster, 99)
+    with pytest.raises(dermray.UserError, match="Cannot start 99 workers"):
+        ray_training.scaling_for(99)

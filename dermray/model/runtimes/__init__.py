@@ -15,6 +15,7 @@ from PIL import Image
 from dermray.console import say
 from dermray.errors import UserError, suggestion
 from dermray.model.folder import Model
+from dermray.model.gpus import why_cuda_is_unusable
 from dermray.model.spec import BackboneSpec
 from dermray.model.views import View
 
@@ -90,13 +91,15 @@ def usable_cores() -> int:
 
 def local_device() -> str:
     """`cuda`, `mps` or `cpu`. torch is slow to import, so is asked only if there may be a GPU."""
-    if not (shutil.which("nvidia-smi") or platform.system() == "Darwin"):
-        return "cpu"
-    import torch
+    if platform.system() == "Darwin":
+        import torch
 
-    if torch.cuda.is_available():
-        return "cuda"
-    return "mps" if torch.backends.mps.is_available() else "cpu"
+        return "mps" if torch.backends.mps.is_available() else "cpu"
+    if not shutil.which("nvidia-smi"):
+        return "cpu"
+    if fault := why_cuda_is_unusable():
+        say(f"This machine's GPU cannot be used: {fault}.")
+    return "cpu" if fault else "cuda"
 
 
 def choose_backend(
