@@ -3,8 +3,7 @@
 import re
 import tomllib
 import unicodedata
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -40,22 +39,24 @@ def load(name: str) -> dict[str, Any]:
     return tomllib.loads((files(__name__) / f"{name}.toml").read_text("utf-8"))
 
 
-@dataclass(frozen=True)
 class Hierarchy:
-    """Terms, each with its other names (`aliases`) and perhaps a broader term (`parent`)."""
+    """Terms, each with its other names (`aliases`), a broader term (`parent`) and `kinds`."""
 
-    terms: dict[str, dict[str, Any]]
-    key: Callable[[str], str]
-    by_key: dict[str, str]
+    def __init__(self, name: str, key: Callable[[str], str]) -> None:
+        entries = load(name)
+        kinds = {k: {"parent": term} for term in entries for k in entries[term].get("kinds", ())}
+        self.terms: dict[str, dict[str, Any]] = entries | kinds
+        self._key = key
+        self._by_key = {key(name): term for name, term in self.names()}
 
-    @classmethod
-    def read(cls, name: str, key: Callable[[str], str]) -> "Hierarchy":
-        terms = load(name)
-        names = ((alias, term) for term in terms for alias in (term, *terms[term]["aliases"]))
-        return cls(terms, key, {key(alias): term for alias, term in names})
+    def names(self) -> Iterator[tuple[str, str]]:
+        """Every name, with the term that it stands for."""
+        for term, entry in self.terms.items():
+            for name in (term, *entry.get("aliases", ())):
+                yield name, term
 
     def find(self, text: str) -> str | None:
-        return self.by_key.get(self.key(text))
+        return self._by_key.get(self._key(text))
 
     def lineage(self, term: str) -> tuple[str, ...]:
         """The term, then each broader one."""

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from dermray.errors import UserError, suggestion
-from dermray.vocabulary import Hierarchy, folded, is_unknown, name_key, words
+from dermray.vocabulary import Hierarchy, folded, is_unknown, load, name_key, words
 
 MAX_AGE = 120
 
@@ -18,15 +18,16 @@ _SEXES = {
     **dict.fromkeys(["f", "w", "female", "woman", "women", "girl", "feminine"], "female"),
     # Real answers, for which the network has no input.
     **dict.fromkeys(["u", "o", "x", "other", "diverse", "intersex", "nonbinary"]),
+    **dict.fromkeys(["otherorunspecified", "prefernottosay"]),
 }
-_SIDES = {"left", "right", "l", "r", "lt", "rt", "the", "nos"}
+_SITE_WORDS = load("qualifiers")["sites"]
 
 
 def _site_key(text: str) -> str:
-    return "".join(word for word in words(text) if word not in _SIDES)
+    return "".join(word for word in words(text) if word not in _SITE_WORDS["sides"])
 
 
-_SITES = Hierarchy.read("sites", _site_key)
+_SITES = Hierarchy("sites", _site_key)
 SITES = tuple(_SITES.terms)
 
 
@@ -47,14 +48,15 @@ class Patient:
 def _text(value: object) -> str:
     """The value in lower case, or "" where it is missing (None, NaN and NA print as such)."""
     text = folded(str(value)).strip()
-    return "" if is_unknown(text) or text == "none" else text
+    return "" if is_unknown(text) or name_key(text) in ("none", "ageunknown") else text
 
 
 def parse_age(value: object) -> float | None:
     """Years, from `45`, `45,5`, `85+`, `45 years` or a band such as `40-49` (its middle)."""
     if not (text := _text(value)):
         return None
-    if found := _AGE.fullmatch(text):
+    band = re.sub(r"^aged? |(?<=\d) (or|and) (above|over|older)$", "", text.replace("_", " "))
+    if found := _AGE.fullmatch(band):
         low, high = (float(n.replace(",", ".")) for n in (found[1], found["high"] or found[1]))
         per_year = 12 if found["months"] else 1
         if low <= high <= MAX_AGE * per_year:
@@ -73,9 +75,17 @@ def parse_sex(value: object) -> str | None:
 def parse_site(value: object) -> str | None:
     if not (text := _text(value)):
         return None
-    if site := _SITES.find(text):
-        return site
+    left = words(text)
+    for positions in ([], *_SITE_WORDS["positions"]):  # a finer site falls back to its region
+        left = [word for word in left if word not in positions]
+        if site := _SITES.find(" ".join(left)):
+            return site
     raise UserError(f"The site {str(value)!r} is not understood. {suggestion(text, SITES)}")
+
+
+def site_names() -> list[str]:
+    """Every word or phrase for a place on the body."""
+    return [*(name for name, _ in _SITES.names()), "left", "right"]
 
 
 def site_lineage(site: str) -> tuple[str, ...]:

@@ -1,8 +1,8 @@
 import pandas as pd
 import pytest
 
-from dermray.vocabulary import load
-from dermray.vocabulary.diagnoses import display_name, is_malignant, map_to_classes
+from dermray.vocabulary.diagnoses import display_name, is_malignant, map_to_classes, narrower_label
+from dermray.vocabulary.diagnosis_parts import DIAGNOSES
 
 HAM10000 = ["akiec", "bcc", "bkl", "df", "mel", "nv", "vasc"]
 
@@ -37,7 +37,7 @@ def test_the_narrowest_class_takes_the_label():
 
 
 def test_diagnoses_map_onto_a_benign_or_malignant_model():
-    assert mapped(["mel", "nv", "acne"], ["benign", "malignant"]) == ["malignant", "benign", "-"]
+    assert mapped(["mel", "nv", "pinta"], ["benign", "malignant"]) == ["malignant", "benign", "-"]
 
 
 def test_other_names_match_in_any_case_but_keep_their_signs():
@@ -50,13 +50,97 @@ def test_no_labels_map_to_no_classes():
 
 @pytest.mark.parametrize(
     ("label", "name", "malignant"),
-    [("mel", "Melanoma", True), ("SEK", "Seborrheic keratosis", False), ("acne", "acne", None)],
+    [("mel", "Melanoma", True), ("SEK", "Seborrheic keratosis", False), ("pinta", "pinta", None)],
 )
 def test_a_label_has_a_full_name_and_a_verdict(label, name, malignant):
     assert (display_name(label), is_malignant(label)) == (name, malignant)
 
 
 def test_every_name_in_the_vocabulary_finds_its_own_diagnosis():
-    for name, entry in load("diagnoses").items():
-        assert {display_name(alias) for alias in (name, *entry["aliases"])} == {name}
-        assert is_malignant(name) is not None
+    for name, term in DIAGNOSES.names():
+        assert display_name(name) == term
+        assert (is_malignant(name) is None) == ("Indeterminate" in DIAGNOSES.lineage(term))
+
+
+BY_PARTS = {
+    "mel": [
+        *["melanoma (less than 0.76 mm)", "melanoma (0.76 to 1.5 mm)", "Melanoma >1,5mm"],
+        *["melanoma-acral-lentiginous", "nodular-melanoma-(nm)", "malignant- melanoma", "2. MM"],
+        *["Melanoma Invasive, Arising in a congenital nevus", "Melanoma Invasive, Blue nevus-like"],
+        *["lentigo maligna melanoma in situ", "Melanomas, Clark level IV", "spitzoid melanoma"],
+        "Malignant::Malignant melanocytic proliferations (Melanoma)::Melanoma in situ",
+    ],
+    "nv": [
+        *[
+            "combined nevus",
+            "Naevi, congenital",
+            "benign-melanocytic nevus",
+            "Blue nevus, Cellular",
+        ],
+        *[
+            "dysplastic_compound_nevus with mild atypia",
+            "Nevus, NOS, Dermal",
+            "Melanocytic Nevi (NV)",
+        ],
+    ],
+    "bcc": ["nodular BCC", "basal-cell-carcinoma-superficial", "Basal Cell Carcinoma (BCC)"],
+    "bkl": ["seborrheic-keratosis-irritated", "Benign Keratosis-like Lesions (BKL)", "lentigo"],
+    "akiec": ["squamous-cell-carcinoma-in-situ", "malignant- sccis", "hypertrophic AK", "AK/SCC"],
+    "scc": ["squamous-cell-carcinoma-keratoacanthoma", "SCC, invasive, well differentiated"],
+    "vasc": ["Hemangioma, Tufted", "subungual haemorrhage"],
+    "-": ["epidermal nevus", "nevus sebaceus", "Becker's nevus", "nevus depigmentosus", "BCC/SCC"],
+}
+
+
+@pytest.mark.parametrize("name", BY_PARTS)
+def test_a_diagnosis_is_understood_by_its_parts(name):
+    labels = BY_PARTS[name]
+    found = dict(zip(labels, mapped(labels, [*HAM10000, "scc"]), strict=True))
+    assert found == dict.fromkeys(labels, name)
+
+
+@pytest.mark.parametrize(
+    "label",
+    [
+        *["melanoma mimic", "non-melanoma", "rule out melanoma", "r/o melanoma", "melanoma?"],
+        *[
+            "not melanoma",
+            "melanoma (-)",
+            "melanoma: negative",
+            "history of melanoma",
+            "melanoma 0",
+        ],
+        *["melanoma-like blue nevus", "melanoma-mimicking keratosis", "pigmented non-melanoma"],
+        *["nevus or melanoma", "nevus vs melanoma", "melanoma scar", "juvenile melanoma"],
+        *["malignant blue nevus", "benign melanoma", "invasive nevus", "premalignant", "AIMP"],
+        *["nevus associated with melanoma", "Benign::Melanoma", "atypical Spitz nevus"],
+        *["benign or malignant", "melanoma arising in a nevus, ruled out", "pseudomelanoma"],
+    ],
+)
+def test_nothing_is_guessed_across_benign_and_malignant(label):
+    assert is_malignant(label) is None
+    assert mapped([label], [*HAM10000, "benign", "malignant"]) == ["-"]
+
+
+def test_several_diagnoses_of_one_verdict_have_that_verdict():
+    assert [is_malignant(label) for label in ("BCC/SCC", "nevus or lentigo")] == [True, False]
+
+
+def test_subtypes_stay_classes_of_their_own_but_their_spellings_do_not():
+    classes = ["melanoma (< 1 mm)", "melanoma (> 1 mm)", "Nevus, Balloon cell", "nv"]
+    labels = ["Melanoma (> 1 mm)", "melanoma", "balloon_cell_naevi", "halo nevus"]
+    assert mapped(labels, classes) == [classes[1], "-", *classes[2:]]
+
+
+def test_a_class_of_leftovers_takes_only_what_no_class_beside_it_could_be():
+    classes = [*HAM10000, "BEN_OTH", "MAL_OTH", "INF"]
+    labels = ["sebaceous hyperplasia", "Kaposi's sarcoma", "verruca", "benign", "carcinoma"]
+    assert mapped(labels, classes) == ["BEN_OTH", "MAL_OTH", "INF", "-", "-"]
+    assert narrower_label("BEN_OTH", "scar") == "scar"
+    assert narrower_label("BEN_OTH", "nv") is None
+
+
+def test_stacked_subtypes_do_not_contradict_each_other():
+    finer = "Melanoma Invasive, Superficial spreading"
+    assert narrower_label("Melanoma Invasive", finer) == finer
+    assert narrower_label("Melanoma in situ", finer) is None

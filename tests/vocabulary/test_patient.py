@@ -13,6 +13,7 @@ from dermray.vocabulary.patient import SITES, Patient, site_lineage
     ("typed", "years"),
     [
         *[(45, 45), ("45.0", 45), ("45,5", 45.5), ("85+", 85), (">89", 89), (0, 0)],
+        *[("AGE_30_TO_39", 34.5), ("AGE_80_OR_ABOVE", 80)],
         *[("45 years", 45), ("6 months", 0.5), ("40-50", 45), ("\uff14\uff15", 45)],
     ],
 )
@@ -50,6 +51,11 @@ def test_a_coded_sex_is_not_guessed():
         ("Left FOREARM", "forearm"),
         ("Head and neck", "head/neck"),
         ("head_neck_face", "head/neck"),
+        ("genital areas", "genital"),
+        ("Right Leg - Upper", "lower extremity"),
+        ("Paraspinal lower back", "posterior torso"),
+        ("l upper lateral chest", "lateral torso"),
+        ("Tip of nose", "nose"),
         ("back of the hand", "hand"),
     ],
 )
