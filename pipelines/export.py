@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from dermray.console import counted, say
-from dermray.errors import UserError
+from dermray.errors import UserError, require_known
 from dermray.pipelines import isic
 from dermray.pipelines.outputs import check_output_of, require_rows
 from dermray.results import Results, open_results, results_schema
@@ -37,8 +37,7 @@ def export(
         format: `csv` has all but `embedding`, `outline` and `phash`; `isic` is a submission.
         year: the challenge, 2018 or 2019. By default 2019 if the model has SCC or UNK.
     """
-    if format not in ("csv", "isic"):
-        raise UserError(f"There is no format {format!r}. Choose csv or isic.")
+    require_known("format", format, ("csv", "isic"))
     if year is not None and (format != "isic" or year not in isic.CLASSES):
         raise UserError("--year goes with --format isic, and is 2018 or 2019.")
     stored = open_results(results)

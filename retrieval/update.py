@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dermray.console import counted, duration, progress, say
-from dermray.errors import UserError, suggestion
+from dermray.errors import UserError, require_known
 from dermray.model.folder import Model, ModelSource, open_model
 from dermray.results import Results, open_results
 from dermray.retrieval import erasure
@@ -58,8 +58,7 @@ def build_index(
         replace: start an index afresh though it holds other RESULTS. What was erased stays so.
     """
     started = time.monotonic()
-    if metric not in get_args(Metric):
-        raise UserError(f"There is no metric {metric!r}. {suggestion(metric, get_args(Metric))}")
+    require_known("metric", metric, get_args(Metric))
     scored, folder = _indexable(results), Location.of(out)
     opened = _model_of(scored, model, folder)
     with _writing(folder) as store:

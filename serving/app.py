@@ -16,7 +16,7 @@ from dermray.errors import (
     OversizeImageError,
     StorageError,
     UserError,
-    suggestion,
+    no_such,
 )
 from dermray.serving import schemas
 from dermray.serving.gate import Gate
@@ -97,7 +97,7 @@ async def _invalid_form(_request: Request, error: RequestValidationError) -> Res
 def _describe(fault: dict[str, Any]) -> str:
     name = str(fault["loc"][1]) if len(fault["loc"]) > 1 else "image"
     if fault["type"] == "extra_forbidden":
-        return f"There is no field {name!r}. {suggestion(name, schemas.Upload.model_fields)}"
+        return str(no_such("field", name, schemas.Upload.model_fields))
     if name == "image":
         return "`image` must be an uploaded file, as in `curl -F image=@a.jpg`."
     return f"`{name}`: {fault['msg']}."

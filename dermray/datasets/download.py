@@ -13,7 +13,7 @@ from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 from dermray.console import progress, say
-from dermray.errors import StorageError, UserError, suggestion
+from dermray.errors import StorageError, UserError, no_such, require_known
 from dermray.storage.locations import Location, cache_folder, disk_faults
 
 ISIC_2018 = "https://isic-archive.s3.amazonaws.com/challenges/2018"
@@ -58,9 +58,8 @@ def download(
     Files that are already there are kept. `mirror` is a URL that serves the same file names.
     """
     if dataset.lower() != "isic2018":
-        raise UserError(f"There is no data set {dataset!r}. {suggestion(dataset, ['isic2018'])}")
-    if part not in _PARTS:
-        raise UserError(f"There is no part {part!r}. {suggestion(part, _PARTS)}")
+        raise no_such("data set", dataset, ["isic2018"])
+    require_known("part", part, _PARTS)
     base = (mirror or ISIC_2018).rstrip("/")
     if not base.startswith(("http://", "https://")):
         raise UserError(f"The mirror {mirror!r} must start with https:// or http://.")

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from dermray.console import counted, say
-from dermray.errors import UserError, suggestion
+from dermray.errors import UserError, require_known
 from dermray.storage.outputs import write_output
 from dermray.tables.columns import check_chosen, find_layout
 from dermray.tables.label_map import DECISIONS, FORMULA, LabelMap
@@ -48,8 +48,7 @@ def merge_labels(
     Returns:
         `name`, `merged_into`, `similarity` (difflib's ratio) and `decision` for each name.
     """
-    if rule not in RULES:
-        raise UserError(f"There is no rule {rule!r}. {suggestion(rule, RULES)}")
+    require_known("rule", rule, RULES)
     given = Tables(labels=tables, columns=columns or {})
     read = [(str(path), read_table(path)) for path in (reference, *given.paths("labels"))]
     check_chosen(given.columns, [rows for _, rows in read])

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from dermray.cluster import has_cluster, ray_session, require_visible, resources
 from dermray.console import counted, duration, progress, say
 from dermray.datasets.cases import Tables
-from dermray.errors import UserError, suggestion
+from dermray.errors import UserError, require_known
 from dermray.images.sources import image_files, open_sources
 from dermray.model.folder import Model, ModelSource, model_name, open_model
 from dermray.model.heatmaps import require_head
@@ -70,8 +70,7 @@ def score(
     The summary is also left in `out` as JSON, and written to the file `prometheus` as gauges.
     """
     watch = Stopwatch("listing")
-    if engine not in get_args(Engine):
-        raise UserError(f"There is no engine {engine!r}. {suggestion(engine, get_args(Engine))}")
+    require_known("engine", engine, get_args(Engine))
     views, folder, opened = parse_views(views), Location.of(out), open_model(model)
     if heatmaps:
         require_head(opened.spec)
