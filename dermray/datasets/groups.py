@@ -1,23 +1,38 @@
-"""Which images belong together: those of one patient, of one lesion, or with the same bytes."""
+"""Which images belong together: those of one patient, of one lesion, or of one photo."""
 
 from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
 
-from dermray.vocabulary.isic_ids import isic_ids
+from dermray.vocabulary.ids import id_keys
+from dermray.vocabulary.isic_ids import AUGMENTED_SUFFIX, isic_ids
 
 
 def group_ids(cases: pd.DataFrame) -> np.ndarray:
     """Number the groups from 0, in order of appearance. Images that anything links share one.
 
-    The links are `patient_id`, `lesion_id`, `sha256`, an ISIC `image_id` and an earlier `group`.
-    Any may be absent.
+    The links are `patient_id`, `lesion_id`, `sha256`, an `image_id` that names the original, the
+    `copy_group` that `find_copies` gave, and an earlier `group`. Any may be absent.
     """
-    keys = [_codes(cases[name]) for name in ("patient_id", "group") if name in cases]
+    keys = [_codes(cases[name]) for name in ("copy_group", "group") if name in cases]
+    if "patient_id" in cases:
+        keys.append(id_codes(cases["patient_id"]))
     if "lesion_id" in cases:
         keys.append(lesion_codes(cases["lesion_id"], cases.get("patient_id")))
+    if "image_id" in cases:
+        keys.append(original_codes(cases["image_id"]))
     return linked(len(cases), [*keys, *_photo_keys(cases)])
+
+
+def original_codes(image_ids: pd.Series) -> np.ndarray:
+    """A number for each photo that augmented copies are named after, or -1."""
+    names = image_ids.astype("str")
+    is_copy = names.str.contains(AUGMENTED_SUFFIX).to_numpy(bool)
+    if not is_copy.any():
+        return np.full(len(names), -1)
+    codes = _codes(names.str.replace(AUGMENTED_SUFFIX, "", regex=True))
+    return np.where(np.isin(codes, codes[is_copy]), codes, -1)
 
 
 def photo_ids(cases: pd.DataFrame) -> np.ndarray:
@@ -37,10 +52,10 @@ def lesion_codes(lesions: pd.Series, patients: pd.Series | None) -> np.ndarray:
 
     Where an image's patient is unknown it may be any of them, so there the id alone counts.
     """
-    lesion = _codes(lesions)
+    lesion = id_codes(lesions)
     if patients is None:
         return lesion
-    patient = _codes(patients)
+    patient = id_codes(patients)
     patient[np.isin(lesion, lesion[patient < 0])] = -1
     return np.where(lesion < 0, -1, pd.factorize(lesion * (len(patient) + 1) + patient + 1)[0])
 
@@ -61,8 +76,10 @@ def linked(count: int, keys: Iterable[np.ndarray]) -> np.ndarray:
     return pd.factorize(connected_components(graph, directed=False)[1])[0]
 
 
+def id_codes(ids: pd.Series) -> np.ndarray:
+    """A number for each patient or lesion, however its id is spelled, or -1."""
+    return _codes(id_keys(ids))
+
+
 def _codes(values: pd.Series) -> np.ndarray:
-    """A number for each value, or -1. `P1` and `p1` are one patient."""
-    if pd.api.types.infer_dtype(values) == "string":
-        values = values.str.lower()
     return values.factorize()[0].astype(np.int64)

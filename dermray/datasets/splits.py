@@ -1,15 +1,29 @@
-"""Train, validation and test splits that never part a patient, a lesion or identical files."""
+"""Train, validation and test splits that never part a patient, a lesion or copies of a photo."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
-from dermray.console import counted, say
+from dermray.console import counted, say, warn
 from dermray.datasets import SPLITS
 from dermray.datasets.groups import group_ids, photo_ids
 from dermray.errors import UserError, suggestion
+from dermray.images.copies import find_copies
 from dermray.vocabulary.diagnoses import narrower_label
 
 _FREE, _TRAIN, _VALIDATION, _TEST = -1, 0, 1, 2
+
+
+def link_copies(cases: pd.DataFrame, thumbnails: Sequence[bytes]) -> pd.DataFrame:
+    """Add `copy_group`, which keeps a photo's edited copies on its side of any split."""
+    linked = cases.assign(copy_group=find_copies(thumbnails, len(cases)).groups)
+    if joined := int(group_ids(cases).max(initial=0) - group_ids(linked).max(initial=0)):
+        say(
+            f"Found {counted(joined, 'near copy', 'near copies')} that no id had linked. "
+            "Copies stay on one side of the split."
+        )
+    return linked
 
 
 def drop_copies(cases: pd.DataFrame) -> pd.DataFrame:
@@ -82,7 +96,7 @@ def _report(rare: pd.Series, noun: str, plural: str, least: int) -> None:
     if len(rare):
         names = ", ".join(f"{name} ({count})" for name, count in rare.head(30).items())
         more = ", ..." if len(rare) > 30 else ""
-        say(f"Dropped {counted(len(rare), noun, plural)} with under {least} images: {names}{more}")
+        warn(f"Dropped {counted(len(rare), noun, plural)} with under {least} images: {names}{more}")
 
 
 def split_cases(
@@ -108,15 +122,17 @@ def split_cases(
     if hold_out:
         held = _held_out(cases, *hold_out)
         if freed := int((~held & (asked == _TEST)).sum()):
-            say(f"hold_out replaces your test split, so {counted(freed, 'image')} of it may train.")
+            warn(
+                f"hold_out replaces your test split, so {counted(freed, 'image')} of it may train."
+            )
         asked = np.where(held, _TEST, np.where(asked == _TEST, _FREE, asked))
     groups = _Groups(cases, seed)
     parts = np.full(len(groups.sizes), _FREE)
     np.maximum.at(parts, groups.of_image, asked)
     if moved := int(((asked != _FREE) & (asked != parts[groups.of_image])).sum()):
-        say(
+        warn(
             f"Moved {counted(moved, 'image')} to validation or test, to stay with others of the "
-            "same patient, lesion or file."
+            "same patient, lesion or photo."
         )
     if len(parts) and (parts > _TRAIN).all():
         raise UserError("The split leaves no image to train on. Hold out fewer.")
@@ -128,7 +144,7 @@ def fold_splits(
 ) -> list[pd.Series]:
     """One split for each fold. Each image is "test" in exactly one of them.
 
-    The user's own test split is in none, nor is anything of the same patient, lesion or file.
+    The user's own test split is in none, nor is anything of the same patient, lesion or photo.
     """
     if "split" in cases and (is_test := _ranks(cases["split"]).to_numpy() == _TEST).any():
         of_image = group_ids(cases)
@@ -145,7 +161,7 @@ def fold_splits(
     fold_of = np.empty(len(groups.sizes), int)
     by_stratum = [[0] * folds for _ in range(groups.strata.max() + 1)]
     totals = [0] * folds
-    for group in np.lexsort((groups.luck, -groups.sizes)):
+    for group in np.lexsort((groups.shuffled, -groups.sizes)):
         held = by_stratum[groups.strata[group]]
         fold_of[group] = fold = min(zip(held, totals, range(folds), strict=True))[2]
         held[fold] += int(groups.sizes[group])
@@ -176,11 +192,11 @@ class _Groups:
         self.index = cases.index
         self.of_image = group_ids(cases)
         self.sizes = np.bincount(self.of_image)
-        self.latest = np.full(len(self.sizes), _TEST)  # the last part that each may be drawn for
+        self.last_part = np.full(len(self.sizes), _TEST)  # the last part that each may be drawn for
         if "parent_split" in cases:
             ranks = _ranks(cases["parent_split"]).replace(_FREE, _TEST)
-            np.minimum.at(self.latest, self.of_image, ranks.to_numpy())
-        self.luck = np.random.default_rng(seed).permutation(len(self.sizes))
+            np.minimum.at(self.last_part, self.of_image, ranks.to_numpy())
+        self.shuffled = np.random.default_rng(seed).permutation(len(self.sizes))
         labelled = cases.reindex(columns=["label", "tags"]).set_axis(self.of_image)
         self.labels = labelled["label"].dropna()
         tags = labelled["tags"].explode().dropna()
@@ -208,13 +224,15 @@ class _Groups:
         """Groups with `share` of each stratum's images: at least one, but leaving `spare`."""
         if not share:
             return np.empty(0, int)
-        groups = pd.DataFrame({"stratum": self.strata, "size": self.sizes, "luck": self.luck})[pool]
+        groups = pd.DataFrame(
+            {"stratum": self.strata, "size": self.sizes, "shuffled": self.shuffled}
+        )[pool]
         wanted = share * groups.groupby("stratum")["size"].transform("sum")
         # A patient with more photos than the whole part wants is the last resort.
         groups["excess"] = groups["size"].where(groups["size"] > np.maximum(2 * wanted, 3), 0)
         groups["left"] = groups.groupby("stratum")["size"].transform("size")
-        groups = groups.assign(wanted=wanted)[self.latest[pool] >= part]
-        groups = groups.sort_values(["excess", "luck"])
+        groups = groups.assign(wanted=wanted)[self.last_part[pool] >= part]
+        groups = groups.sort_values(["excess", "shuffled"])
         strata = groups.groupby("stratum")["size"]
         fits = strata.cumsum() - groups["size"] / 2 <= groups["wanted"]
         taken = (fits | (strata.cumcount() == 0)) & (groups["left"] - strata.cumcount() > spare)

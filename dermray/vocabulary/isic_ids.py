@@ -7,6 +7,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _ISIC_ID = r"(?i)^(isic_\d{7})(?:_downsampled)?$"
+# Roboflow exports each augmented copy of `a.jpg` as `a_jpg.rf.<hash>.jpg`.
+AUGMENTED_SUFFIX = r"(?i)(?:_[a-z]{3,4})?\.rf\.[0-9a-z]{20,32}$"
 
 
 def isic_id(image_id: str | None) -> str | None:

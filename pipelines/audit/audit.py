@@ -10,14 +10,14 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dermray.console import counted, progress
+from dermray.console import counted
 from dermray.datasets import SPLITS
 from dermray.datasets.folder_labels import read_folders
-from dermray.datasets.groups import lesion_codes
+from dermray.datasets.groups import id_codes, lesion_codes, original_codes
 from dermray.errors import UserError
+from dermray.images.copies import Copies, find_copies
 from dermray.model.membership import UNSEEN
 from dermray.model.novelty import unit_length
-from dermray.pipelines.audit import copies
 from dermray.pipelines.audit.findings import Audit, Audited, Doubt, Link, Pair
 from dermray.pipelines.audit.labels import VOTERS, contradictions
 from dermray.pipelines.outputs import check_output_of
@@ -60,8 +60,9 @@ def audit(
     ours = cases["row"].to_numpy() < len(archives[0])  # these come first
     files = cases["digest"].factorize()[0]
     originals = np.unique(files, return_index=True)[1]  # the first case of each file
-    near, similarities = _near_identical(archives, cases.take(originals))
-    first, second = originals[near].T
+    parts = _cells(archives, "thumbnail", cases["row"].to_numpy()[originals])
+    copies = find_copies((data for part in parts for data in part.to_pylist()), len(originals))
+    first, second = originals[copies.pairs].T
     later = np.flatnonzero((originals[files] != np.arange(len(cases))) & ours[originals[files]])
 
     judged = cases[ours & cases["label"].notna().to_numpy()].drop_duplicates(["digest", "label"])
@@ -77,9 +78,9 @@ def audit(
         sides=sides,
         identical=_pairs(cases, "identical", originals[files[later]], later),
         near_identical=_pairs(
-            cases, "near-identical", first[kept], second[kept], similarities[kept]
+            cases, "near-identical", first[kept], second[kept], copies.similarities[kept]
         ),
-        leaks=_leaks(cases, files, near, similarities),
+        leaks=_leaks(cases, files, copies),
         doubtful_labels=_doubts(archives[0], judged.reset_index(drop=True)),
         notes=list(_notes(archives[0], cases, judged, sides, identified)),
     )
@@ -103,9 +104,6 @@ def _read_cases(archives: list[Results], tables: Tables) -> tuple[pd.DataFrame, 
             rows = rows.drop_columns("split").append_column("split", splits)
     described = scored_cases(rows, tables, archives[0].spec.classes)
     cases = described.select([*_SHOWN[:2], *_SHOWN[3:], "digest", "split"]).to_pandas()
-    hashes = pa.concat_tables(archive.read(["phash"]) for archive in archives)["phash"]
-    digits = "".join(hashes.take(described["row"]).to_pylist())
-    cases["phash"] = np.frombuffer(bytes.fromhex(digits), ">u8").astype(np.uint64)
     if len(archives) == 2:
         sides = ["against", "results"]
         cases["side"] = np.where(cases["row"] < len(archives[0]), "results", "against")
@@ -133,54 +131,27 @@ def _on_disk(dtype: type, *shape: int) -> np.ndarray:
         return np.asarray(np.memmap(file, dtype, "w+", shape=(max(1, shape[0]), *shape[1:])))
 
 
-def _near_identical(archives: list[Results], files: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
-    """Pairs (earlier, later) of places in `files`, and their similarities, the highest first."""
-    candidates = copies.candidate_pairs(files["phash"].to_numpy())
-    involved, places = np.unique(candidates[:, :2], return_inverse=True)
-    details, done = _on_disk(np.int8, len(involved), copies.DETAIL_SIDE, copies.DETAIL_SIDE), 0
-    with progress("Comparing likely copies", len(involved)) as advance:
-        for thumbnails in _cells(archives, "thumbnail", files["row"].to_numpy()[involved]):
-            details[done : done + len(thumbnails)] = [
-                *map(copies.fine_detail, thumbnails.to_pylist())
-            ]
-            done += len(thumbnails)
-            advance(len(thumbnails))
-    scores = copies.correlations(details, np.column_stack([places, candidates[:, 2]]))
-    order = np.argsort(-scores, kind="stable")[: np.count_nonzero(scores >= copies.SAME_PICTURE)]
-    pairs = np.sort(candidates[order, :2])
-    best = np.sort(np.unique(pairs, axis=0, return_index=True)[1])
-    return pairs[best], scores[order][best]
-
-
-def _leaks(
-    cases: pd.DataFrame, files: np.ndarray, near: np.ndarray, similarities: np.ndarray
-) -> list[Pair]:
+def _leaks(cases: pd.DataFrame, files: np.ndarray, copies: Copies) -> list[Pair]:
     """Each image that has a relative on an earlier side, with the plainest such link."""
-    rank = cases["rank"].to_numpy()
-    sided = pd.DataFrame({"case": np.arange(len(cases)), "rank": rank})[rank >= 0]
-
-    def holding(keys: np.ndarray) -> pd.DataFrame:
-        return sided.assign(key=keys[sided.index]).query("key >= 0")
-
-    both_ways = np.vstack([near, near[:, ::-1]])
-    copies_of = pd.DataFrame(both_ways, columns=["key", "copy"]).assign(
-        similarity=np.tile(similarities, 2)
-    )
-    of_copies = holding(files).sort_values("rank").drop_duplicates("key").merge(copies_of)
-    patients = cases["patient_id"].str.lower().factorize()[0]
-    links: list[tuple[Link, np.ndarray, pd.DataFrame]] = [
-        ("identical", files, holding(files)),
-        ("near-identical", files, of_copies.assign(key=of_copies["copy"])),
-        ("same lesion", cases["lesion"].to_numpy(), holding(cases["lesion"].to_numpy())),
-        ("same patient", patients, holding(patients)),
-    ]
+    links: dict[Link, np.ndarray] = {
+        "identical": files,
+        "near-identical": copies.groups[files],
+        "same original": original_codes(cases["image_id"]),
+        "same lesion": cases["lesion"].to_numpy(),
+        "same patient": id_codes(cases["patient_id"]),
+    }
+    measured = dict(zip(map(frozenset, copies.pairs.tolist()), copies.similarities, strict=True))
+    sided = pd.DataFrame({"case": np.arange(len(cases)), "rank": cases["rank"]}).query("rank >= 0")
     leaks, is_found = [], np.zeros(len(cases), bool)
-    for link, keys, relatives in links:
-        earliest = relatives.sort_values("rank", kind="stable").drop_duplicates("key")
-        met = holding(keys).merge(earliest, on="key", suffixes=("", "_other"))
+    for link, keys in links.items():
+        keyed = sided.assign(key=keys[sided["case"]]).query("key >= 0")
+        earliest = keyed.sort_values("rank", kind="stable").drop_duplicates("key")
+        met = keyed.merge(earliest, on="key", suffixes=("", "_other"))
         met = met[(met["rank"] > met["rank_other"]) & ~is_found[met["case"]]]
         is_found[met["case"]] = True
-        leaks += _pairs(cases, link, met["case"], met["case_other"], met.get("similarity"))
+        both = files[met[["case", "case_other"]]].tolist()
+        similarities = [measured.get(frozenset(pair)) for pair in both]
+        leaks += _pairs(cases, link, met["case"], met["case_other"], similarities)
     return leaks
 
 
@@ -211,14 +182,14 @@ def _pairs(
     cases: pd.DataFrame, link: Link, firsts: Any, seconds: Any, similarities: Any = None
 ) -> list[Pair]:
     lesions = cases["lesion"].to_numpy()
-    scores = [None] * len(firsts) if similarities is None else np.round(similarities, 3).tolist()
+    scores = [None] * len(firsts) if similarities is None else similarities
     columns = _images(cases, firsts), _images(cases, seconds), lesions[firsts], lesions[seconds]
     return [
         Pair(
             link=link,
             first=a,
             second=b,
-            similarity=score,
+            similarity=score and round(score, 3),
             same_lesion=None if min(one, other) < 0 else bool(one == other),
             labels_conflict=bool(a.label and b.label and not narrower_label(a.label, b.label)),
         )

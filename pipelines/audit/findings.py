@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-Link = Literal["identical", "near-identical", "same lesion", "same patient"]
+Link = Literal["identical", "near-identical", "same original", "same lesion", "same patient"]
 
 
 class Audited(BaseModel, frozen=True):
@@ -32,7 +32,7 @@ class Pair(BaseModel, frozen=True):
         lesion = {True: "same lesion id", False: "different lesion ids", None: ""}[self.same_lesion]
         parts = [
             f"similarity {self.similarity:.2f}" if self.similarity else "",
-            "" if self.link.startswith("same") else lesion,
+            "" if self.link in ("same lesion", "same patient") else lesion,
             f"{self.first.label} against {self.second.label}" if self.labels_conflict else "",
         ]
         return ", ".join(filter(None, parts))
@@ -51,7 +51,7 @@ class Audit(BaseModel, frozen=True):
     identified: int  # images with a lesion or patient id
     sides: list[str]  # between which leaks were sought, if there are two or more
     identical: list[Pair]  # each later copy with the first
-    near_identical: list[Pair]
+    near_identical: list[Pair]  # as few as link each photo's copies
     leaks: list[Pair]  # one for each image that `second`, on an earlier side, gives away
     doubtful_labels: list[Doubt]
     notes: list[str]

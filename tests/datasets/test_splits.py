@@ -5,8 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dermray.datasets.groups import group_ids
-from dermray.datasets.splits import drop_copies, drop_rare, fold_splits, split_cases
+from dermray.datasets.splits import drop_copies, drop_rare, fold_splits, link_copies, split_cases
 from dermray.errors import UserError
+from dermray.images.thumbnails import as_jpeg, shrink
+from tests.images.textured import photo
 
 
 def frame(**columns):
@@ -191,3 +193,12 @@ def test_no_split_parts_a_patient_a_lesion_or_a_file(rows, seed):
 def test_a_patient_with_a_held_out_photo_is_never_trained_on_whatever_the_order(asked):
     cases = pd.DataFrame({"patient_id": list("aab"), "split": [*asked, "train"], "label": "nv"})
     assert split_cases(cases, validation=0).tolist() == ["test", "test", "train"]
+
+
+def test_copies_stay_together_and_a_given_split_stands_where_nothing_links_its_sides():
+    photos = [photo(0), photo(0).crop((12, 9, 240, 180)), *map(photo, range(1, 5))]
+    names = ["a", "b", f"c_jpg.rf.{'1' * 32}", f"c_jpg.rf.{'2' * 32}", "d", "e"]
+    given = ["train", "test", "train", "validation", "train", "test"]
+    cases = pd.DataFrame({"image_id": names, "label": "nv", "split": given})
+    split = split_cases(link_copies(cases, [as_jpeg(shrink(image)) for image in photos]))
+    assert split.tolist() == ["test", "test", "validation", "validation", "train", "test"]

@@ -2,9 +2,12 @@ from hashlib import sha256
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from dermray.datasets import SPLITS
+from dermray.images.thumbnails import as_jpeg, shrink
 from dermray.model.membership import Membership, SplitImage
+from tests.images.textured import photo
 
 
 @pytest.mark.parametrize(
@@ -59,3 +62,25 @@ def test_the_stored_hashes_are_those_of_format_1():
     stored = Membership.of([SplitImage("test", "a", "L1", "P1", "isic_0000017")]).hashes["test"]
     keys = [b"image:a", b"patients_lesion:L1", b"patient:P1", b"isic:ISIC_0000017"]
     assert stored.tolist() == stored_hashes(*keys, b"patients_lesion:l1", b"patient:p1")
+
+
+def test_an_id_is_known_with_or_without_its_zeros_in_an_older_split_file():
+    seen = Membership(dict.fromkeys(SPLITS, np.array(stored_hashes(b"patient:00482"), np.uint64)))
+    assert [seen.split_of(None, None, id_) for id_ in ("482", "4820")] == ["train", "unseen"]
+
+
+def test_a_resized_or_turned_copy_is_known_by_its_picture():
+    def split_of(image):
+        return seen.split_of("new", None, None, thumbnail=as_jpeg(shrink(image), 50))
+
+    old = Membership(dict.fromkeys(SPLITS, np.empty(0, np.uint64)))
+    new = Membership.of(
+        SplitImage(split, split, thumbnail=as_jpeg(shrink(photo(n))))
+        for n, split in enumerate(SPLITS)
+    )
+    seen = Membership.unpack(Membership.union([old, new]).pack())
+    assert {split_of(photo(0).transpose(way)) for way in Image.Transpose} == {"train"}
+    assert split_of(photo(1).resize((100, 100))) == "validation"
+    assert split_of(photo(7)) == "unseen"
+    seen = Membership.unpack(old.pack())
+    assert split_of(photo(0)) == "unseen"

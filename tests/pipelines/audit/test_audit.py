@@ -4,33 +4,18 @@ import json
 import numpy as np
 import pytest
 from PIL import Image
-from scipy.ndimage import gaussian_filter
 from typer.testing import CliRunner
 
 from dermray import UserError, audit
 from dermray.__main__ import app
-from dermray.datasets.synthetic import KINDS, draw_lesion
 from dermray.images.thumbnails import as_jpeg, perceptual_hash, shrink
 from dermray.model.spec import sha256
-from dermray.pipelines.audit import copies as audit_copies
 from dermray.retrieval import nearest
 from dermray.retrieval.vectors import threads_for
+from tests.images.textured import photo
 from tests.retrieval.archive import Archive
 
 T = Image.Transpose
-
-
-def photo(seed, shape_seed=None, vignette=False):
-    """A blotchy lesion on textured skin. One `shape_seed` gives one outline on other skin."""
-    shape = np.random.default_rng([0, seed if shape_seed is None else shape_seed])
-    radius = np.hypot(*np.mgrid[-90:90, -120:120])
-    blotches = np.asarray(
-        Image.fromarray(shape.normal(size=(9, 12)).astype("f4")).resize((240, 180))
-    )
-    texture = gaussian_filter(np.random.default_rng([1, seed]).normal(size=radius.shape), 2)
-    gray = 170 - 70 * (radius < 50) + 12 * blotches + 60 * texture
-    gray *= radius < (80 if vignette else 999)
-    return Image.fromarray((gray[..., None] * [1, 0.8, 0.7]).clip(0, 255).astype("u1"))
 
 
 def scored(folder, photos, vectors=None, **columns):
@@ -81,25 +66,20 @@ def test_resized_recompressed_flipped_and_turned_copies_are_found_and_no_others(
     assert names(found.near_identical) == {(f"o{n}", f"c{n}") for n in range(len(changes))}
 
 
-def test_two_lesions_of_like_outline_on_smooth_skin_are_no_pair(tmp_path):
-    kinds = list(KINDS)
-    photos = {"a": draw_lesion(kinds[0], 31), "b": draw_lesion(kinds[1], 82)}
-    photos["copy"] = photos["a"].transpose(T.FLIP_LEFT_RIGHT)
-    assert names(audit(scored(tmp_path, photos).results).near_identical) == {("a", "copy")}
-
-
-def test_hashes_within_five_bits_are_proposed_and_strangers_are_not():
-    random = np.random.default_rng(0)
-    hashes = random.integers(0, 2**64, 2500, np.uint64)
-    flips = [sum(1 << int(bit) for bit in random.choice(64, 5, replace=False)) for _ in hashes]
-    pairs = audit_copies.candidate_pairs(np.append(hashes, hashes ^ np.array(flips, np.uint64)))
-    assert {(a, b) for a, b, _ in pairs if a < b} == {(n, n + 2500) for n in range(2500)}
-
-
-def test_a_crowd_of_equal_hashes_is_not_compared_pair_by_pair():
-    pairs = audit_copies.candidate_pairs(np.full(1000, 0x0123456789ABCDEF, np.uint64))
-    assert set(pairs[:, 0]) == set(range(1000))
-    assert len(pairs) <= 12 * 1000
+def test_augmented_copies_leak_by_their_pixels_or_by_their_names(tmp_path):
+    photos = {
+        "train/a": photo(0),
+        "train/b": photo(0).crop((10, 5, 230, 170)),
+        "test/c": photo(0).crop((20, 10, 240, 175)).transpose(T.ROTATE_90),
+        f"train/d_jpg.rf.{'1' * 32}": photo(1),
+        f"test/d_jpg.rf.{'2' * 32}": photo(2),
+        f"test/e_jpg.rf.{'3' * 32}": photo(3),
+    }
+    leaks = audit(scored(tmp_path, photos).results).leaks
+    assert {pair.first.image_id[0]: pair.link for pair in leaks} == {
+        "c": "near-identical",
+        "d": "same original",
+    }
 
 
 def test_against_gives_each_leaked_image_once_with_its_plainest_link(tmp_path):
@@ -169,7 +149,7 @@ def test_a_wrong_label_is_doubted_though_its_own_lesion_repeats_it(
     archive = Archive(tmp_path).score(
         ids,
         np.eye(8)[np.arange(90) // 45] + random.normal(0, 0.05, (90, 8)),
-        phash=[random.bytes(8).hex() for _ in ids],
+        thumbnail=[as_jpeg(Image.new("RGB", (8, 8)))] * 90,
     )
     # 0 and 1 are one lesion. 2 is of a class too rare to judge, and 45 is only spelled otherwise.
     labels = ["mel", "mel", "df", *["nv"] * 42, "Melanoma", *["mel"] * 44]
