@@ -81,9 +81,10 @@ async def similar(form: Form, service: Served) -> schemas.Similar:
         raise UserError("This service has no index of cases. Start it with --index.")
     question = Question(await form.image.read(), views=1)
     answer = await service.answer(question, is_diagnosis=False)
-    if service.index is None:
+    found = await _found(form, question, answer, service)
+    if found["index"] is None:
         raise unavailable("The index cannot be used at present. The service's log says why.", 5)
-    return schemas.Similar(**_predicted(answer), **await _found(form, question, answer, service))
+    return schemas.Similar(**_predicted(answer), **found)
 
 
 @router.post("/explain", response_class=Response, responses={200: {"content": {"image/png": {}}}})
@@ -111,7 +112,7 @@ async def analyze(form: Form, service: Served) -> schemas.Analysis:
 @router.get("/model")
 async def model(service: Served) -> schemas.ModelCard:
     """What is being served."""
-    spec, index = service.spec, service.index
+    spec, index = service.spec, await service.current_index()
     labels = [*spec.classes, *(index.choices.get("label", ()) if index else ())]
     return schemas.ModelCard(
         model=spec.fingerprint,
@@ -168,7 +169,7 @@ async def _found(
         ]
         return {"neighbors": cases, "vote": index.vote(neighbors), "index": index.version}
 
-    if service.index is None:
+    if (index := await service.current_index()) is None:
         return {"neighbors": [], "vote": None, "index": None}
     with service.metrics.stages.labels("search").time():
-        return await asyncio.to_thread(search, service.index)
+        return await asyncio.to_thread(search, index)

@@ -42,6 +42,9 @@ class Service:
         self.warm_up_failure: str | None = None
         self.has_index = bool(index)
         self.index: Index | None = None  # None too while the latest commit cannot be used
+        self._last_usable_index: Index | None = None
+        self._index_fault = ""
+        self._index_lock, self._index_checked = asyncio.Lock(), 0.0
         self._ping: asyncio.Task[bool] | None = None
         self.backlog, self.metrics = Backlog(), Metrics()
         self.metrics.queue_depth.set_function(lambda: self.backlog.depth)
@@ -73,6 +76,19 @@ class Service:
             raise HTTPException(500, "The model's folder has changed. Deploy the service again.")
         self.metrics.count_answer(answer, time.perf_counter() - started, is_diagnosis)
         return answer
+
+    async def current_index(self) -> Index | None:
+        """The latest commit, so that an erased case is gone from the very next request.
+
+        Requests that wait together share one check, provided that it began after they came.
+        """
+        asked = time.monotonic()
+        async with self._index_lock:
+            if self._last_usable_index is not None and self._index_checked <= asked:
+                began = time.monotonic()
+                await asyncio.to_thread(self._check_index, self._last_usable_index)
+                self._index_checked = began
+        return self.index
 
     @asynccontextmanager
     async def running(self, _app: object) -> AsyncIterator[None]:
@@ -118,27 +134,27 @@ class Service:
                 self.backend = backend
 
     async def _follow_index(self) -> None:
-        """Requests in progress keep the commit that they began with.
-
-        No older commit stands in for one that cannot be used: it may hold an erased patient.
-        """
-        index, complaint = self.index, ""
-        while index is not None:
+        """Opens each new commit early, so that a request seldom has to."""
+        while self.has_index:
             await asyncio.sleep(_INDEX_CHECK_SECONDS)
-            try:
-                if (index := await asyncio.to_thread(index.latest)) is not self.index:
-                    await asyncio.to_thread(self._use, index)
-                    say(f"The index now holds {counted(len(index), 'case')}.")
-                complaint = ""
-            except Exception as error:  # whatever it was, the next commit must still be seen
-                self.index = None
-                self.metrics.index.info({"version": "", "cases": "0"})
-                if complaint != str(error):
-                    complaint = str(error)
-                    warn(f"Giving no similar cases until the index can be used again. {complaint}")
+            await self.current_index()
+
+    def _check_index(self, known: Index) -> None:
+        """No older commit stands in for one that cannot be used: it may hold an erased patient."""
+        try:
+            if (index := known.latest()) is not self.index:
+                self._use(index)
+                say(f"The index now holds {counted(len(index), 'case')}.")
+            self._index_fault = ""
+        except Exception as error:  # whatever it was, the next commit must still be seen
+            self.index = None
+            self.metrics.index.info({"version": "", "cases": "0"})
+            if self._index_fault != str(error):
+                self._index_fault = str(error)
+                warn(f"Giving no similar cases until the index can be used again. {error}")
 
     def _use(self, index: Index) -> None:
         index.require_model(self.spec, "the one being served")
         _ = index.choices  # cached, so that no request waits for them
-        self.index = index
+        self.index = self._last_usable_index = index
         self.metrics.index.info({"version": index.version, "cases": str(len(index))})

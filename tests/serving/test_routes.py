@@ -162,6 +162,17 @@ def test_an_updated_index_is_picked_up_without_a_failed_request(predictor, spots
         assert client.metric("index_info", cases="6") == 1
 
 
+def test_an_erased_patient_is_gone_from_the_very_next_request(
+    predictor, spots, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("dermray.serving.service._INDEX_CHECK_SECONDS", 3600)
+    index = shutil.copytree(spots / "index", tmp_path / "index")
+    with serving(predictor, index) as client:
+        for patient, route, left in [("P0", "similar", 6), ("P1", "analyze", 4)]:
+            dermray.remove_from_index(index, patients=patient)
+            assert len(client.post(route, k=8).json()["neighbors"]) == left
+
+
 @pytest.mark.slow
 def test_an_index_that_cannot_be_followed_shows_no_case_until_it_can(predictor, spots, tmp_path):
     """The commit that the service still has open may hold someone who has since been erased."""
