@@ -65,7 +65,7 @@ def test_every_name_in_the_vocabulary_finds_its_own_diagnosis():
 BY_PARTS = {
     "mel": [
         *["melanoma (less than 0.76 mm)", "melanoma (0.76 to 1.5 mm)", "Melanoma >1,5mm"],
-        *["melanoma-acral-lentiginous", "nodular-melanoma-(nm)", "malignant- melanoma", "2. MM"],
+        *["melanoma-acral-lentiginous", "nodular-melanoma-(nm)", "malignant- melanoma", "2. mel"],
         *["Melanoma Invasive, Arising in a congenital nevus", "Melanoma Invasive, Blue nevus-like"],
         *["lentigo maligna melanoma in situ", "Melanomas, Clark level IV", "spitzoid melanoma"],
         "Malignant::Malignant melanocytic proliferations (Melanoma)::Melanoma in situ",
@@ -76,6 +76,7 @@ BY_PARTS = {
             "Naevi, congenital",
             "benign-melanocytic nevus",
             "Blue nevus, Cellular",
+            "nevus of the left forearm",
         ],
         *[
             "dysplastic_compound_nevus with mild atypia",
