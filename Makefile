@@ -1,5 +1,8 @@
 PYTHON ?= $(shell cat .python-version)
 BIN := .venv/bin
+# A file's tests, or a class's, stay on one worker, as they may share a server.
+WORKERS ?= 3
+PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadscope --no-loadscope-reorder
 # uv finds or fetches that Python, whatever `python3` is.
 OWN_UV := $(CURDIR)/.tools/uv
 UV := $(shell command -v uv || echo "$(OWN_UV)/bin/uv")
@@ -31,7 +34,7 @@ lint: setup
 # Without a tool, the tests that need it are skipped, and pytest ends by listing them.
 test: lint
 	.ci/install-tools || true
-	$(BIN)/pytest
+	$(PYTEST)
 
 # Ray nodes and S3 in namespaces with no route out. FAULT_RUNS=5 tries each fault once.
 test-cluster: setup tools
@@ -42,7 +45,7 @@ tools:
 	.ci/install-tools
 
 quick: setup
-	$(BIN)/pytest -m 'not ray and not slow'
+	$(PYTEST) -m 'not ray and not slow'
 
 # PHOTOS is a folder of JPEGs. LARGE may name one with photos of 6 megapixels or more.
 LARGE ?= $(PHOTOS)

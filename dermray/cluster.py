@@ -209,7 +209,7 @@ def _await_worker() -> None:
 
 @contextmanager
 def _native_stderr_muted() -> Iterator[None]:
-    """Ray's core chatters as it starts, below Python's reach. Its failures are exceptions."""
+    """Ray's core announces its log level, below Python's reach. Its failures are exceptions."""
     original = os.dup(2)
     with open(os.devnull, "w") as nowhere:  # noqa: PTH123
         os.dup2(nowhere.fileno(), 2)

@@ -1,7 +1,9 @@
 """Drawn lesions and a tiny trained model, shared by all tests. Treat them as read-only."""
 
+import fcntl
 import logging
 import os
+import shutil
 import subprocess
 import sys
 from collections import Counter, defaultdict
@@ -31,6 +33,18 @@ TINY = {
 }
 
 
+def pytest_configure(config):
+    if config.getoption("numprocesses", None):  # the workers inherit these
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # or idle threads take others' cores
+        os.environ.setdefault("RAY_worker_niceness", "0")  # or other tests would starve Ray's
+
+
+def pytest_collection_modifyitems(items):
+    """Start with the files that use Ray, so that no worker is left with a long one at the end."""
+    long = {item.path for item in items if item.get_closest_marker("ray")}
+    items.sort(key=lambda item: item.path not in long)
+
+
 def pytest_terminal_summary(terminalreporter):
     """End by saying which tests did not run, and what each needs."""
     skipped = defaultdict(Counter)
@@ -44,12 +58,33 @@ def pytest_terminal_summary(terminalreporter):
             terminalreporter.line(f"{count:6} in {file}")
 
 
+@pytest.fixture(scope="session")
+def built_once(tmp_path_factory):
+    """`built_once(name, build)` is a folder that `build` has filled, once for all workers."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+
+    def folder_of(name, build):
+        folder, done = root / name, root / f"{name}.done"
+        with (root / f"{name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not done.exists():
+                shutil.rmtree(folder, ignore_errors=True)  # of a worker that failed
+                folder.mkdir()
+                build(folder)
+                done.touch()
+        return folder
+
+    return folder_of
+
+
 @pytest.fixture(scope="session", autouse=True)
-def _private_environment(tmp_path_factory):
+def _private_environment(built_once):
     with pytest.MonkeyPatch.context() as patch:
         hub = os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
         patch.setenv("HF_HOME", hub)
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        # All workers share it, so that each network is converted for OpenVINO once.
+        patch.setenv("XDG_CACHE_HOME", str(built_once("cache", lambda folder: None)))
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.delenv("RAY_ADDRESS", raising=False)
         # pytest configures logging, but tests read messages from stderr, as a user does.
@@ -65,29 +100,31 @@ def shared_data():
 
 
 @pytest.fixture(scope="session")
-def lesions(tmp_path_factory):
+def lesions(built_once):
     """A folder with `images/` (120 photos of 60 lesions, three classes) and `labels.csv`."""
-    folder = tmp_path_factory.mktemp("lesions")
-    write_lesions(folder, 60)
-    return folder
+    return built_once("lesions", lambda folder: write_lesions(folder, 60))
 
 
 @pytest.fixture(scope="session")
-def tiny_model(lesions, tmp_path_factory):
+def tiny_model(lesions, built_once):
     """The folder of a model with both heads, trained on `lesions`."""
-    out = tmp_path_factory.mktemp("tiny") / "model"
-    tables = dermray.Tables(labels=lesions / "labels.csv", tags=lesions / "labels.csv")
-    dermray.train(lesions / "images", out, tables, settings=TINY, engine="local")
-    return out
+
+    def train(folder):
+        tables = dermray.Tables(labels=lesions / "labels.csv", tags=lesions / "labels.csv")
+        dermray.train(lesions / "images", folder / "model", tables, settings=TINY, engine="local")
+
+    return built_once("tiny_model", train) / "model"
 
 
 @pytest.fixture(scope="session")
-def tiny_results(lesions, tiny_model, tmp_path_factory):
+def tiny_results(lesions, tiny_model, built_once):
     """The folder of `tiny_model`'s results for `lesions`, with metadata, at fp32 and ten views."""
-    out = tmp_path_factory.mktemp("tiny") / "results"
-    metadata = lesions / "labels.csv"
-    dermray.score(lesions / "images", tiny_model, out, metadata=metadata, precision="fp32")
-    return out
+
+    def score(folder):
+        options = {"metadata": lesions / "labels.csv", "precision": "fp32"}
+        dermray.score(lesions / "images", tiny_model, folder / "results", **options)
+
+    return built_once("tiny_results", score) / "results"
 
 
 def run_dermray(*arguments, **options):

@@ -58,6 +58,7 @@ def test_the_demo_runs_beside_a_users_own_training_module_and_contacts_nothing(t
     )
     assert run.returncode == 0, run.stderr
     assert float(re.search(r"BMCA (\S+) on 60 new photos", run.stderr)[1]) > 0.9
+    assert not re.search(r"\w\.cc:\d+", run.stderr)  # what Ray's core would print, unless muted
     assert "Identical pairs: 0." in run.stderr
     assert (tmp_path / "runs/demo/report.html").exists()
     assert (tmp_path / "runs/demo/scores.csv").exists()
