@@ -28,7 +28,7 @@ def timing_model(backbone: str = B4) -> str:
             metadata_weight=normal((len(CLASSES), hidden)) / 10,
             bias=np.zeros(len(CLASSES)),
         )
-        data = pack_head(head, fit_novelty(normal((1024, spec.width)), normal((64, spec.width))))
+        data = pack_head(head, fit_novelty(normal((1024, spec.width)), np.zeros(1024)))
         member = Member(backbone=spec, head_sha256=sha256(data))
         classifier = base.spec.model_copy(update={"members": (member,), "classes": CLASSES})
         Model(classifier, base.folder, {member.head_file: data}).save(folder)

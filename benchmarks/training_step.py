@@ -50,7 +50,7 @@ def our_loop(photos, recipe, cache, device):
 def our_steps(loop):
     follow_schedule(loop._optimizer, loop.job.recipe, 0)
     loop.network.train()
-    for batch in loop.batches.augmented(loop._draws(0, _ENDLESS)):
+    for batch in loop.batches.augmented(loop._draws(0, _ENDLESS), loop.device):
         yield loop._step(loop.network, batch)
 
 

@@ -3,7 +3,7 @@ from .errors import ImageError as ImageError
 from .errors import UserError as UserError
 from .model.explain import explain as explain
 from .model.heatmaps import Explanation as Explanation
-from .model.predictor import Prediction as Prediction
+from .model.prediction import Prediction as Prediction
 from .model.predictor import Predictor as Predictor
 from .model.predictor import load as load
 from .pipelines.audit.audit import audit as audit

@@ -1,6 +1,7 @@
 """From a shard of listed images to their RESULTS rows, the same in this process or on Ray."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields
 from threading import Semaphore
 from typing import Any
 
@@ -12,6 +13,7 @@ from dermray.images.thumbnails import as_jpeg, perceptual_hash, shrink
 from dermray.model.heatmaps import Explainer
 from dermray.model.membership import UNSEEN, Membership
 from dermray.model.overlays import as_npy
+from dermray.model.prediction import Prediction
 from dermray.model.predictor import Predictor, Views
 from dermray.model.spec import sha256
 from dermray.results import EXTRAS, HEATMAP_FILES, METADATA, results_schema
@@ -30,6 +32,7 @@ class ShardScorer:
         self._explainer = Explainer(predictor) if heatmaps else None
         files = [(column, pa.binary()) for column in HEATMAP_FILES if heatmaps]
         self._schema = pa.schema([*results_schema(spec), *EXTRAS, *files])
+        self._answered = {field.name for field in fields(Prediction)} & set(self._schema.names)
         self._seen = None
         if spec.split_sha256:
             self._seen = Membership.unpack(predictor.model.read(spec.split_file))
@@ -79,13 +82,8 @@ class ShardScorer:
             **files,
             "phash": perceptual_hash(thumbnail),
             "thumbnail": as_jpeg(thumbnail),
-            "label": prediction.label,
-            "confidence": prediction.confidence,
+            **{name: getattr(prediction, name) for name in self._answered},
             **{f"prob_{name}": value for name, value in prediction.probabilities.items()},
             "tags": prediction.tags if prediction.tag_confidences else None,
             **{f"tag_{name}": value for name, value in prediction.tag_confidences.items()},
-            "embedding": prediction.embedding,
-            "unfamiliar": prediction.unfamiliar,
-            "novelty": prediction.novelty,
-            "views": prediction.views,
         }

@@ -10,7 +10,7 @@ from dermray.model.backbone import Backbone
 from dermray.model.folder import Model
 from dermray.model.head import Head, pack_head
 from dermray.model.metadata import MetadataEncoding
-from dermray.model.novelty import fit_novelty
+from dermray.model.novelty import fit_novelty, with_fair_limit
 from dermray.model.spec import Member, ModelSpec, TagThreshold, sha256
 from dermray.model.views import standard_views
 from dermray.model.weights import pack
@@ -63,7 +63,7 @@ def spot_model(*names, side=128, classes=("mel", "nv"), tags=("veil",)):
         known = embed(
             [spotted(b and x, g and y, (side, side)) for x, y in places for b, g in kinds]
         )
-        novelty = fit_novelty(known, known)
+        novelty = with_fair_limit(fit_novelty(known, np.zeros(len(known))), known)
         novelty.variances[:] *= 100  # so that only a very different picture is unfamiliar
         head_file = pack_head(head, novelty)
         member = Member(backbone=spec, metadata=metadata, head_sha256=sha256(head_file))

@@ -63,6 +63,7 @@ def _views_known_to_all(specs: Sequence[ModelSpec]) -> tuple[View, ...]:
         turns=all(any(view.angle for view in views) for views in sequences),
         flips=all(any(view.flip for view in views) for views in sequences),
         min_scale=max(min(view.scale for view in views) for views in sequences),
+        whole=all(spec.sees_whole_photo for spec in specs),
     )
 
 

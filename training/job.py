@@ -20,6 +20,7 @@ class Job:
     out: Location  # the run's folder
     checkpoint: Location
     deadline: float | None  # when the model should be finished, in seconds since the epoch
+    teacher: Model | None = None
 
 
 class Epoch(NamedTuple):

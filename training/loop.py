@@ -11,12 +11,15 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from timm.layers import convert_sync_batchnorm
+from torch import Tensor
+from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 from dermray.errors import UserError
 from dermray.model.runtimes.tensor_views import to_device
 from dermray.model.runtimes.torch import arithmetic, cpu_precisions
 from dermray.model.views import View
+from dermray.training.data.augmentation import distort
 from dermray.training.data.batches import Batch, Batches
 from dermray.training.data.metadata import fit_encoding
 from dermray.training.data.sampling import class_shares, draw_epoch, sampling_weights
@@ -24,14 +27,14 @@ from dermray.training.depthwise import speed_up_depthwise
 from dermray.training.finishing.calibration import validate
 from dermray.training.finishing.plan import Finishing, plan_finishing
 from dermray.training.job import Epoch, Job, Progress, Report
-from dermray.training.losses import total_loss
 from dermray.training.network import Network
+from dermray.training.objective import Objective
 from dermray.training.optimization import follow_schedule, make_optimizer
 
 CHECKPOINT_SECONDS = 120
 _ALL_PATCHES_FROM = 0.88  # the end of a run sees whole views, as inference will
 _CPU_VIEW_PIXELS = 32 * 224**2  # at once; a larger batch is accumulated in pieces
-_GPU_VIEW_PIXELS = 4 * _CPU_VIEW_PIXELS
+_GPU_BYTES_A_PIXEL = 2500  # of activations, in EfficientNet-B4 with room to spare
 _FINISHING_SHARE = 0.22  # of a time budget; past it, finishing is cut down
 _LEAST_TRAINING_SHARE = 0.4  # however long even that takes
 _WRITING_SECONDS = 15
@@ -70,13 +73,11 @@ class Loop:
         self._scaler = torch.GradScaler(device.type, enabled=self.precision == "fp16")
         self.batches = Batches(examples, self.encoding, recipe, job.cache)
         self._weights = sampling_weights(examples, recipe)
-        self._shares = torch.tensor(class_shares(examples, self._weights), dtype=torch.float32).to(
-            device
-        )
+        shares = class_shares(examples, self._weights)
+        self._objective = Objective(job, self.encoding, shares, device)
         self._batch_size = max(recipe.batch_size, 2 * self._workers)
         self._epoch_steps = math.ceil(len(examples.rows("train")) / self._batch_size)
-        pixels = _CPU_VIEW_PIXELS if device.type == "cpu" else _GPU_VIEW_PIXELS
-        self._piece = max(4, pixels // recipe.image_size**2)
+        self._piece = max(4, _pixels_at_once(device) // recipe.image_size**2)
         self._state = _State()
         self._seconds_a_view = 1e3  # the fastest seen, as a busy moment must not cut the run short
         self._best: dict[str, Any] = {}
@@ -89,7 +90,7 @@ class Loop:
     @property
     def finishing(self) -> Finishing:
         affordable = _FINISHING_SHARE * self._state.budget / self._seconds_a_view
-        return plan_finishing(self.job.examples, affordable)
+        return plan_finishing(self.job.examples, affordable, self.device.type == "cuda")
 
     def run(self) -> None:
         """Train to the end of the schedule, and leave the best epoch's weights in the network."""
@@ -106,7 +107,7 @@ class Loop:
             state.budget = min(state.budget, state.seconds + self.job.deadline - time.time())
         started = time.monotonic() - state.seconds
         saved, losses = state.seconds, []
-        batches = self.batches.augmented(self._draws(state.step, total_steps))
+        batches = self.batches.augmented(self._draws(state.step, total_steps), self.device)
         while state.done < 1:
             # Taken at the middle of the step, so that neither the first nor the last has no rate.
             follow_schedule(self._optimizer, recipe, min(state.done + 0.5 / total_steps, 1))
@@ -131,6 +132,7 @@ class Loop:
             if state.seconds - saved > CHECKPOINT_SECONDS or (state.done == 1 and saved):
                 self._save()
                 saved = state.seconds
+        batches.close()
         self.network.load_state_dict(self._best)
         if inherited:
             self._try_halfway(inherited)
@@ -140,11 +142,13 @@ class Loop:
         self.network.eval()
         outputs = []
         share = np.array_split(rows, self._workers)[self.rank]
-        size = self._piece // 4 if self.device.type == "cpu" else self._piece  # to stay in cache
+        size = (
+            self._piece // 4 if self.device.type == "cpu" else min(self._piece, 128)
+        )  # to stay in cache
         for batch in self.batches.plain(share, [View()], size):
             started = time.monotonic()
             with torch.no_grad(), arithmetic(self.device.type, self.precision):
-                logits = self.network(*self._inputs(batch))
+                logits = self.network(*map(self._placed, (batch.views, batch.metadata))).logits
             outputs.append(logits.cpu().numpy())
             seconds = (time.monotonic() - started) / len(logits)
             self._seconds_a_view = min(self._seconds_a_view, seconds)
@@ -165,18 +169,18 @@ class Loop:
 
     def _step(self, model: torch.nn.Module, batch: Batch) -> float:
         recipe = self.job.recipe
+        rows, views, metadata, masks = self._distorted(batch)
+        repeats = recipe.views_of_a_photo
         # Counted from the largest share of a batch, so that all workers make as many passes.
-        pieces = math.ceil(self._batch_size / self._workers / self._piece)
+        pieces = math.ceil(repeats * self._batch_size / self._workers / self._piece)
         total = torch.zeros((), device=self.device)
-        for rows, views, metadata in zip(
-            np.array_split(batch.rows, pieces),
-            *(tensor.tensor_split(pieces) for tensor in self._inputs(batch)),
-            strict=True,
-        ):
+        for photos in np.array_split(np.arange(len(rows) // repeats), pieces):
+            piece = slice(repeats * photos[0], repeats * (photos[-1] + 1))
             with arithmetic(self.device.type, self.precision):
-                logits = model(views, metadata)
-            loss = total_loss(logits, rows, self.job.examples, self._shares, recipe)
-            loss = loss * self._workers / self._batch_size
+                taught = self._objective.teach(views[piece], metadata[piece])
+                outputs = model(views[piece], metadata[piece])
+            loss = self._objective(outputs, rows[piece], masks[piece], taught)
+            loss = loss * self._workers / (repeats * self._batch_size)
             self._scaler.scale(loss).backward()
             total += loss.detach()
         if recipe.clip_gradients:
@@ -187,8 +191,19 @@ class Loop:
         self._optimizer.zero_grad()
         return total.item()
 
-    def _inputs(self, batch: Batch) -> list[torch.Tensor]:
-        return [to_device(array, self.device.type) for array in (batch.views, batch.metadata)]
+    def _distorted(self, batch: Batch) -> tuple[np.ndarray, Tensor, Tensor, Tensor]:
+        """The batch's rows, and on the device its views, metadata and masks."""
+        assert batch.distortion
+        assert batch.masks is not None
+        views, metadata, masks = map(self._placed, (batch.views, batch.metadata, batch.masks))
+        seed = hash((self.job.recipe.seed, self.rank, self._state.step))
+        changes = tuple(map(self._placed, batch.distortion))
+        views, visible = distort(views, changes, self.job.recipe, seed)
+        masks = masks[:, None] / 255 * functional.interpolate(visible, masks.shape[1:])
+        return np.asarray(batch.rows), views, metadata, masks
+
+    def _placed(self, array: np.ndarray) -> Tensor:
+        return to_device(array, self.device.type)
 
     def _mean_over_workers(self, *values: float) -> list[float]:
         """Workers must agree on the time too, or they would stop at different steps."""
@@ -257,3 +272,9 @@ def _training_precision(device: torch.device) -> str:
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     return cpu_precisions()[0] if device.type == "cpu" else "fp32"
+
+
+def _pixels_at_once(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory // _GPU_BYTES_A_PIXEL
+    return _CPU_VIEW_PIXELS

@@ -1,9 +1,10 @@
 """The network that is trained: a backbone, a dense layer over metadata, and one linear output."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
 import torch
-from timm.layers import PatchDropout
 from timm.models import VisionTransformer, group_parameters
 from torch import Tensor, nn
 
@@ -12,12 +13,46 @@ from dermray.model.backbone import Backbone
 from dermray.model.folder import Model
 from dermray.model.head import Head, unpack_head
 from dermray.model.metadata import MetadataEncoding
+from dermray.model.outline import CELLS
 from dermray.model.spec import ModelSpec
 from dermray.training.data.examples import Examples
 from dermray.training.recipe import Recipe
 from dermray.vocabulary.diagnoses import map_to_classes
 
 _HIDDEN = 32
+
+
+class Patches(NamedTuple):
+    """What the network makes of each patch that it saw."""
+
+    cells: Tensor  # (views, patches, cells): logits of lying on the lesion
+    evidence: Tensor  # (views, patches, outputs); its mean over patches is the image's logits
+    places: Tensor | None  # (views, patches) on the grid, if some patches were dropped
+    grid: int  # patches in a whole view
+
+
+class Outputs(NamedTuple):
+    logits: Tensor
+    patches: Patches | None  # only if there are masks to learn from
+
+
+class _PatchDropout(nn.Module):
+    """Keeps a random share of a transformer's patches, and remembers which."""
+
+    def __init__(self, prefix: int) -> None:
+        super().__init__()
+        self.share, self._prefix = 0.0, prefix
+        self.places: Tensor | None = None
+        self.grid = 0
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        self.places, self.grid = None, tokens.shape[1] - self._prefix
+        if not (self.training and self.share):
+            return tokens
+        order = torch.rand(len(tokens), self.grid, device=tokens.device).argsort()
+        self.places = order[:, : max(1, int(self.grid * (1 - self.share)))]
+        kept = tokens.take_along_dim(self._prefix + self.places[..., None], dim=1)
+        return torch.cat([tokens[:, : self._prefix], kept], dim=1)
 
 
 class Network(nn.Module):
@@ -32,6 +67,12 @@ class Network(nn.Module):
         self.output = nn.Linear(
             self.backbone.width + _HIDDEN, len(examples.classes + examples.tags)
         )
+        self.outline = None
+        if examples.has_masks and self.backbone.pooled:
+            self.outline = nn.Linear(self.backbone.width, CELLS**2)
+        self._classes, self._dropout = len(examples.classes), None
+        if isinstance(net := self.backbone.net, VisionTransformer):
+            self._dropout = net.patch_drop = _PatchDropout(net.num_prefix_tokens)
         with torch.no_grad():
             self.output.weight.zero_()
             self.output.bias.zero_()
@@ -45,11 +86,16 @@ class Network(nn.Module):
                 for parameter in layer:
                     parameter.requires_grad_(False)
 
-    def forward(self, views: Tensor, metadata: Tensor) -> Tensor:
-        _, embeddings = self.backbone(views)
+    def forward(self, views: Tensor, metadata: Tensor) -> Outputs:
+        features, embeddings = self.backbone(views)
         with torch.autocast(views.device.type, enabled=False):
-            joined = torch.cat([embeddings, self.hidden(metadata).relu()], dim=1)
-            return self.output(joined)
+            logits = self.output(torch.cat([embeddings, self.hidden(metadata).relu()], dim=1))
+        if self.outline is None or not self.training:
+            return Outputs(logits, None)
+        evidence = features @ self.output.weight[:, :-_HIDDEN].T
+        dropout = self._dropout
+        kept = (dropout.places, dropout.grid) if dropout else (None, features.shape[1])
+        return Outputs(logits, Patches(self.outline(features).float(), evidence.float(), *kept))
 
     def layers(self) -> list[list[nn.Parameter]]:
         """The backbone's parameters, layer by layer from the input."""
@@ -59,8 +105,8 @@ class Network(nn.Module):
 
     def drop_patches(self, share: float) -> None:
         """Train a vision transformer on only some of each view's patches."""
-        if isinstance(net := self.backbone.net, VisionTransformer):
-            net.patch_drop = PatchDropout(share, net.num_prefix_tokens).train(self.training)
+        if self._dropout:
+            self._dropout.share = share
 
     def prefer_plain_attention(self) -> None:
         """On CPUs the fused kernel's backward pass is far slower than plain matrix products."""
@@ -76,20 +122,24 @@ class Network(nn.Module):
         halves = 0.5 * weights["output.weight"].any(dim=1)
         shares = {"output.weight": halves[:, None], "output.bias": halves}
         for name, own in self.state_dict().items():
-            if own.is_floating_point():
+            if own.is_floating_point() and not name.startswith("outline."):
                 own.lerp_(weights[name].to(own), shares.get(name, torch.tensor(0.5)).to(own))
 
     def head(self) -> Head:
         def array(tensor: Tensor) -> np.ndarray:
             return tensor.detach().cpu().numpy()
 
-        image, metadata = np.split(array(self.output.weight), [self.backbone.width], axis=1)
+        image, metadata = np.split(array(self.output.weight).copy(), [self.backbone.width], axis=1)
+        if self._classes:  # what all classes share changes no answer, but would tint heat maps
+            image[: self._classes] -= image[: self._classes].mean(axis=0)
+        outline = self.outline and torch.column_stack([self.outline.weight, self.outline.bias])
         return Head(
             image,
             array(self.hidden.weight),
             array(self.hidden.bias),
             metadata,
             array(self.output.bias),
+            outline=None if outline is None else array(outline),
         )
 
     def _inherit(self, parent: Model, examples: Examples, encoding: MetadataEncoding) -> None:
@@ -114,6 +164,9 @@ class Network(nn.Module):
         ours, theirs = _shared_outputs(examples, parent.spec)
         self.output.weight[ours, :-_HIDDEN] = torch.tensor(head.image_weight[theirs])
         self.output.bias[ours] = torch.tensor(head.bias[theirs])
+        if self.outline and head.outline is not None:
+            self.outline.weight.copy_(torch.tensor(head.outline[:, :-1]))
+            self.outline.bias.copy_(torch.tensor(head.outline[:, -1]))
         if member.metadata == encoding:
             self.hidden.weight.copy_(torch.tensor(head.hidden_weight))
             self.hidden.bias.copy_(torch.tensor(head.hidden_bias))

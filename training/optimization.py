@@ -17,7 +17,8 @@ def make_optimizer(network: Network, recipe: Recipe) -> torch.optim.Optimizer:
     factors = [
         recipe.layer_decay ** max(0, len(layers) - 2 - depth) for depth in range(len(layers))
     ]
-    layers.append([*network.hidden.parameters(), *network.output.parameters()])
+    heads = filter(None, [network.hidden, network.output, network.outline])
+    layers.append([parameter for head in heads for parameter in head.parameters()])
     factors.append(recipe.head_rate_factor)
     groups = [
         {"params": chosen, "peak": recipe.learning_rate * factor, "weight_decay": decay}

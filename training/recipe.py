@@ -8,7 +8,15 @@ from pathlib import Path
 from types import NoneType
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from dermray.errors import UserError, suggestion
 from dermray.model.backbone import has_layer_norm
@@ -52,6 +60,10 @@ class Recipe(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     # Loss and sampling
     loss: Literal["cross-entropy", "focal", "label-smoothing"] = "cross-entropy"
     balance: Literal["logits", "loss", "none"] = "logits"
+    collection: str | None = None  # a column; classes are balanced within each of its values
+    teacher: str | None = None  # a dermray model whose answers are learned too
+    consistency: Amount = 0  # weight of the agreement between two views of a photo
+    focus: Amount = 0  # weight of keeping the evidence inside the lesion's mask
     sample_by_lesion: bool = True
     prior: Literal["uniform", "training"] = "uniform"
     tag_threshold: Literal["frequency", "paper"] = "frequency"
@@ -64,10 +76,14 @@ class Recipe(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     contrast: Share = 0.15
     saturation: Share = 0
     hue: Share = 0  # of a full turn
+    color_cast: Share = 0  # each channel's gain
     noise: Amount = 0  # standard deviation, in levels of 255
     blur: Amount = 0  # radius, in pixels
+    dark_border: Share = 0  # share of views that are seen through a dermatoscope's round window
+    recompression: Share = 0  # share of views that are saved as a poor JPEG
 
     # Data
+    classes: tuple[str, ...] = ()  # by default, every diagnosis in the tables
     validation: float = Field(0.1, gt=0, lt=1)
     test: Share = 0.1
     hold_out: str | None = Field(None, pattern="^[^=]+=.+$")  # COLUMN=VALUE
@@ -80,6 +96,18 @@ class Recipe(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     compact: bool = False
     photos: str = ""
     notes: str = ""
+
+    @property
+    def views_of_a_photo(self) -> int:
+        """In one training step."""
+        return 2 if self.consistency else 1
+
+    @field_validator("classes", mode="before")
+    @classmethod
+    def _split_at_commas(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        return [name for part in value.split(",") if (name := part.strip())]
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -83,16 +83,23 @@ def train(
         if chosen.pretrained and not chosen.init:
             fetch_weights(chosen.backbone)  # so that a failed download is told before the long part
         parent = _in_memory(open_model(chosen.init)) if chosen.init else None
+        teacher = _in_memory(open_model(chosen.teacher)) if chosen.teacher else None
 
         confirm_lock = stack.enter_context(folder.locked())
         folder.check_settings(chosen)  # again, as another run may have ended meanwhile
         cache = PhotoCache(str(folder.location), chosen.image_size, chosen.color_constancy)
         stack.callback(cache.clear)
         cases = usable_cases(images, tables, chosen, cache)
-        splits = choose_splits(cases, chosen, parent)
-        folds = [Examples.of(images, cases.loc[split.index], split) for split in splits]
+        splits = choose_splits(cases, chosen, parent or teacher)
+        folds = [
+            Examples.of(images, cases.loc[split.index], split, chosen.collection)
+            for split in splits
+        ]
         data = fingerprint([fold.fingerprint() for fold in folds])
-        folder.claim(chosen, fingerprint(data, parent.spec.fingerprint) if parent else data)
+        if teacher:
+            _check_teacher(teacher, folds[0], chosen)
+        earlier = [model.spec.fingerprint for model in (parent, teacher) if model]
+        folder.claim(chosen, fingerprint(data, *earlier))
         if folder.is_finished:
             say(f"{out} holds this model already.")
             return open_model(folder.location)
@@ -100,7 +107,7 @@ def train(
             say(caveat)
         if engine == "ray":
             stack.enter_context(ray_session())
-        run = _Run(chosen, parent, folder, cache, engine, workers, started)
+        run = _Run(chosen, parent, teacher, folder, cache, engine, workers, started)
         model = run.cross_validate(folds) if chosen.folds else run.fit(folds[0])[0]
         confirm_lock()
         model.save(folder.location)
@@ -116,6 +123,17 @@ def _check_backbone(recipe: Recipe) -> None:
     is_published = name == ALEXNET or config.get("hf_hub_id") or config.get("url")
     if recipe.pretrained and not recipe.init and not is_published:
         raise UserError(f"timm has no published weights for {name}, so set pretrained=false.")
+
+
+def _check_teacher(teacher: Model, examples: Examples, recipe: Recipe) -> None:
+    first, *others = teacher.spec.members
+    if others or first.backbone.color_constancy != recipe.color_constancy:
+        raise UserError("The teacher must be one network, with this run's color_constancy.")
+    if teacher.spec.classes != examples.classes or not examples.classes:
+        raise UserError(
+            f"The teacher's classes ({', '.join(teacher.spec.classes)}) are not this run's "
+            f"({', '.join(examples.classes)}). Train it on the same tables first."
+        )
 
 
 def _in_memory(model: Model) -> Model:
@@ -135,6 +153,7 @@ def _with_unique_paths(scored: pa.Table, sources: Sequence[str]) -> pa.Table:
 class _Run:
     recipe: Recipe
     parent: Model | None
+    teacher: Model | None
     folder: RunFolder
     cache: PhotoCache
     engine: Engine
@@ -148,8 +167,9 @@ class _Run:
         for field in telling_blanks(examples, fit_encoding(examples, recipe)):
             say(f"A blank {field} predicts the label in this data. The model will not learn that.")
         out, checkpoint = self.folder.location, self.folder.checkpoint(fold)
+        deadline = self._deadline(fold)
         outcome = self._execute(
-            Job(recipe, examples, self.cache, self.parent, out, checkpoint, self._deadline(fold))
+            Job(recipe, examples, self.cache, self.parent, out, checkpoint, deadline, self.teacher)
         )
 
         figures = held_out_figures(outcome.test_rows, examples.rows("test"), examples, recipe)

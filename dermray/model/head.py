@@ -1,6 +1,6 @@
 """The small network from an embedding and a metadata vector to logits, without torch."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import numpy as np
 import safetensors.numpy
@@ -18,10 +18,17 @@ class Head:
     hidden_bias: np.ndarray  # (hidden,)
     metadata_weight: np.ndarray  # (outputs, hidden)
     bias: np.ndarray  # (outputs,)
+    # Linear layers that only some models have, each with its bias as the last column.
+    outline: np.ndarray | None = None  # (cells of a patch, channels + 1); see `outline.py`
+    photo_type: np.ndarray | None = None  # (photo types, embedding width + 1)
 
     def logits(self, embedding: np.ndarray, metadata: np.ndarray) -> np.ndarray:
         hidden = np.maximum(self.hidden_weight @ metadata + self.hidden_bias, 0)
         return self.image_weight @ embedding + self.metadata_weight @ hidden + self.bias
+
+
+def linear(layer: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+    return inputs @ layer[:, :-1].T + layer[:, -1]
 
 
 def activate(logits: np.ndarray, classes: int, calibration: Calibration) -> np.ndarray:
@@ -34,9 +41,10 @@ def activate(logits: np.ndarray, classes: int, calibration: Calibration) -> np.n
 
 
 def pack_head(head: Head, novelty: Novelty) -> bytes:
-    arrays = {f"novelty.{name}": value for name, value in vars(novelty).items()} | vars(head)
+    arrays = {f"novelty.{name}": value for name, value in asdict(novelty).items()} | vars(head)
+    present = {name: value for name, value in arrays.items() if value is not None}
     return safetensors.numpy.save(
-        {name: np.ascontiguousarray(value, np.float32) for name, value in arrays.items()}
+        {name: np.ascontiguousarray(value, np.float32) for name, value in present.items()}
     )
 
 

@@ -15,7 +15,8 @@ from dermray.errors import UserError, suggestion
 from dermray.images.decoding import Photo
 from dermray.model.folder import Model
 from dermray.model.overlays import heat_layer, overlay
-from dermray.model.predictor import Prediction, Predictor, Views
+from dermray.model.prediction import Prediction
+from dermray.model.predictor import Predictor, Views
 from dermray.model.spec import BackboneSpec, ModelSpec
 from dermray.model.views import View
 from dermray.vocabulary.diagnoses import display_name, lineage, plain_name
@@ -62,20 +63,20 @@ class Explainer:
         """`target` is a diagnosis or tag. By default it is the label, or else the leading tag."""
         spec, heads = self._predictor.spec, self._predictor.heads
         output = find_target(spec, target) if target else None
-        prediction = self._predictor.predict_photo(photo, patient, views, keep_looks=True)
+        prediction = self._predictor.predict_photo(photo, patient, views, keep_features=True)
         if output is None:
             output = int(
                 np.argmax([*(prediction.probabilities or prediction.tag_confidences).values()])
             )
         maps = (
-            (look.view, grad_cam(spatial, weigh(spatial, head.image_weight[output])))
-            for look in prediction.looks
+            (viewed.view, grad_cam(spatial, weigh(spatial, head.image_weight[output])))
+            for viewed in prediction.view_features
             for (spatial, _), head, weigh in zip(
-                look.features, heads, self._channel_weights, strict=True
+                viewed.features, heads, self._channel_weights, strict=True
             )
         )
         heat, seen = accumulate(maps, photo.image.size)
-        prediction.looks.clear()  # megabytes a view
+        prediction.view_features.clear()  # megabytes a view
         return Explanation(prediction, (spec.classes + spec.tags)[output], heat, seen, photo.image)
 
 

@@ -33,6 +33,14 @@ class MetadataEncoding(BaseModel, frozen=True):
     def width(self) -> int:
         return len(AGE_THRESHOLDS) + 1 + len(self.sites) + len(self.ranges)
 
+    def uses(self, field: Field, patient: Patient) -> bool:
+        return self._known_site(patient) is not None if field == "site" else field in self.fields
+
+    def _known_site(self, patient: Patient) -> str | None:
+        """The patient's site, or else the narrowest region around it that training had."""
+        lineage = site_lineage(patient.site) if patient.site else ()
+        return next((name for name in lineage if name in self.sites), None)
+
     def encode(
         self, patient: Patient, size: tuple[int, int], gains: Gains, view: View
     ) -> np.ndarray:
@@ -41,8 +49,7 @@ class MetadataEncoding(BaseModel, frozen=True):
         if "age" in self.fields and patient.age is not None:
             age = np.where(patient.age >= AGE_THRESHOLDS, 1, -1)
         sex = _SEXES.get(patient.sex or "", 0) if "sex" in self.fields else 0
-        lineage = site_lineage(patient.site) if patient.site else ()
-        site = next((name for name in lineage if name in self.sites), None)
+        site = self._known_site(patient)
         scaled = [
             min(max(2 * (value - low) / (high - low) - 1, -1), 1) if high > low else 0
             for value, (low, high) in zip(

@@ -2,11 +2,11 @@
 
 import os
 from collections import deque
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Container, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, overload
+from dataclasses import replace
+from typing import Any, Literal, overload
 
 import numpy as np
 from PIL import Image
@@ -15,10 +15,13 @@ from dermray.console import say
 from dermray.errors import ImageError, UserError
 from dermray.images.decoders import Decoders
 from dermray.images.decoding import Photo, from_image
-from dermray.model.color_constancy import NO_GAINS, Gains, shades_of_gray
+from dermray.model.color_constancy import NO_GAINS, shades_of_gray
 from dermray.model.folder import Model, ModelSource, open_model
-from dermray.model.head import activate, unpack_head
+from dermray.model.head import activate, linear, unpack_head
 from dermray.model.novelty import UNFAMILIAR, unit_length
+from dermray.model.outline import Outline, lesion_logits, may_go_on, trace
+from dermray.model.prediction import Prediction, ViewFeatures
+from dermray.model.problems import find_problems
 from dermray.model.runtimes import (
     Backend,
     Features,
@@ -37,30 +40,8 @@ Views = int | Literal["auto"]
 ImageInput = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 PatientInput = Patient | Mapping[str, Any] | None
 
-
-class Look(NamedTuple):
-    """What each member of a model made of one view."""
-
-    view: View
-    features: list[Features]
-    gains: list[Gains]
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """The answer for one image. What the model has no head for is None or empty."""
-
-    label: str | None
-    confidence: float | None
-    probabilities: dict[str, float]
-    tags: list[str]  # those over their threshold, the most confident first
-    tag_confidences: dict[str, float]
-    embedding: np.ndarray = field(repr=False)
-    novelty: float | None
-    unfamiliar: bool | None
-    views: int
-    model: str
-    looks: list[Look] = field(default_factory=list, repr=False)  # only if asked for
+_OUTLINE_VIEWS = 2  # the centre view, and then the whole photo
+_NO_SKIN = 1.25  # the novelty from which a photo is of none of the types that the model knows
 
 
 def parse_views(views: int | str) -> Views:
@@ -90,6 +71,9 @@ class Predictor:
         heads = [unpack_head(model.read(m.head_file)) for m in members if m.head_sha256]
         self.heads = [head for head, _ in heads]
         self._novelties = [novelty for _, novelty in heads]
+        # The first member draws the outline, which takes a view that not every ensemble has.
+        self._outliner = self.heads[0].outline if self.spec.sees_whole_photo else None
+        self._malignant = self.spec.malignant_classes
         threads = threads or usable_cores()
         self.runtimes = [backend.start(model, member.backbone, threads) for member in members]
         self._decoders = Decoders(threads)
@@ -152,25 +136,34 @@ class Predictor:
             raise ImageError(f"{image}: {error}") from None
 
     def predict_photo(
-        self, photo: Photo, patient: Patient, views: Views = "auto", keep_looks: bool = False
+        self, photo: Photo, patient: Patient, views: Views = "auto", keep_features: bool = False
     ) -> Prediction:
-        """Average over views. `keep_looks` keeps their features, from which heat maps are made."""
+        """Average over views. `keep_features` keeps their features, to make heat maps from."""
         views = parse_views(views) if self.spec.predicts else 1
         adaptive = views == "auto" and self.spec.stopping is not None
         planned = self.spec.views[: FULL_VIEWS if views == "auto" else views]
-        looks: list[Look] = []
+        outliner, outline = self._outliner, None
+        outlining = () if outliner is None else planned[:_OUTLINE_VIEWS]
+        spatial = planned if keep_features else outlining
+        seen: list[ViewFeatures] = []
         total = np.zeros(len(self.spec.classes) + len(self.spec.tags))
-        with closing(self._look(photo, planned, adaptive, keep_looks)) as upcoming:
-            for look in upcoming:
-                looks.append(look)
-                total += self._outputs(look, patient, photo)
-                if adaptive and is_settled(total / len(looks), len(looks), self.spec):
+        with closing(self._features(photo, planned, adaptive, spatial)) as upcoming:
+            for viewed in upcoming:
+                seen.append(viewed)
+                total += self._outputs(viewed, patient, photo)
+                if outliner is not None and outline is None:
+                    logits = lesion_logits(outliner, viewed.features[0].spatial)
+                    if viewed.view != outlining[-1] and may_go_on(logits, photo.size):
+                        continue
+                    outline = trace(logits, viewed.view, photo.size)
+                if adaptive and is_settled(total / len(seen), len(seen), self.spec):
                     break
-        return self._prediction(total / len(looks), looks, keep_looks)
+        prediction = self._prediction(total / len(seen), seen, outline, photo, patient)
+        return replace(prediction, view_features=seen) if keep_features else prediction
 
-    def _look(
-        self, photo: Photo, views: Sequence[View], adaptive: bool, spatial: bool
-    ) -> Generator[Look, None, None]:
+    def _features(
+        self, photo: Photo, views: Sequence[View], adaptive: bool, spatial: Container[View]
+    ) -> Generator[ViewFeatures, None, None]:
         """Each view's features in order, working ahead as far as cores would otherwise be idle."""
         backbones = [member.backbone for member in self.spec.members]
         pictures = {False: (photo.image, NO_GAINS)}
@@ -191,28 +184,43 @@ class Predictor:
                     share = max(1, self.runtimes[0].capacity // len(self._in_progress))
                     ahead = views[index + len(pending) : index + share + (not adaptive)]
                     pending.extend(zip(*(viewer(ahead) for viewer in viewers), strict=True))
-                yield Look(view, [future.result() for future in pending.popleft()], gains)
+                yield ViewFeatures(view, [future.result() for future in pending.popleft()], gains)
         finally:
             self._in_progress.discard(token)
             for unneeded in pending:
                 for future in unneeded:
                     future.cancel()
 
-    def _outputs(self, look: Look, patient: Patient, photo: Photo) -> np.ndarray:
+    def _outputs(self, viewed: ViewFeatures, patient: Patient, photo: Photo) -> np.ndarray:
         """Class probabilities and tag confidences of one view, as the mean over members."""
         outputs = []
         for index, head in enumerate(self.heads):
             member = self.spec.members[index]
-            metadata = member.metadata.encode(patient, photo.size, look.gains[index], look.view)
-            logits = head.logits(look.features[index].embedding, metadata)
+            metadata = member.metadata.encode(patient, photo.size, viewed.gains[index], viewed.view)
+            logits = head.logits(viewed.features[index].embedding, metadata)
             outputs.append(activate(logits, len(self.spec.classes), member.calibration))
         return np.mean(outputs, axis=0) if outputs else np.zeros(0)
 
-    def _prediction(self, mean: np.ndarray, looks: list[Look], keep_looks: bool) -> Prediction:
+    def _photo_type(self, embedding: np.ndarray, novelty: float | None) -> str | None:
+        if novelty is None or (layer := self.heads[0].photo_type) is None:
+            return None
+        if novelty > _NO_SKIN:
+            return "other"
+        return self.spec.photo_types[linear(layer, embedding).argmax()]
+
+    def _prediction(
+        self,
+        mean: np.ndarray,
+        seen: list[ViewFeatures],
+        outline: Outline | None,
+        photo: Photo,
+        patient: Patient,
+    ) -> Prediction:
         spec = self.spec
-        embeddings = [features.embedding for features in looks[0].features]
+        embeddings = [features.embedding for features in seen[0].features]
         if not all(np.isfinite(values).all() for values in [mean, *embeddings]):
-            raise UserError(f"The network overflowed at {self.backend.precision}. Use fp32.")
+            advice = "" if self.backend.precision == "fp32" else "; try fp32"
+            raise ImageError(f"the network gave no number at {self.backend.precision}{advice}")
         probabilities = dict(zip(spec.classes, mean.tolist(), strict=False))
         label = max(probabilities, key=probabilities.__getitem__, default=None)
         confidences = mean[len(spec.classes) :]
@@ -220,20 +228,31 @@ class Predictor:
         limits = tag_thresholds(confidences, rule) if rule else np.zeros(0)
         distances = [float(f(e)) for f, e in zip(self._novelties, embeddings, strict=False)]
         novelty = sum(distances) / len(distances) if distances else None
+        photo_type = self._photo_type(embeddings[0], novelty)
+        malignancy = None
+        if self._malignant is not None:
+            malignancy = min(1.0, sum(probabilities[name] for name in self._malignant))
         if len(embeddings) > 1:
             embeddings = [unit_length(embedding) for embedding in embeddings]
         return Prediction(
             label=label,
             confidence=None if label is None else probabilities[label],
             probabilities=probabilities,
+            malignancy=malignancy,
             tags=[spec.tags[i] for i in np.argsort(-confidences) if confidences[i] > limits[i]],
             tag_confidences=dict(zip(spec.tags, confidences.tolist(), strict=True)),
             embedding=np.concatenate(embeddings),
             novelty=novelty,
             unfamiliar=None if novelty is None else novelty > UNFAMILIAR,
-            views=len(looks),
+            photo_type=photo_type,
+            problems=find_problems(photo),
+            outline=None if outline is None else outline.corners,
+            lesion_area=None if outline is None else outline.area,
+            width=photo.size[0],
+            height=photo.size[1],
+            unused=spec.unused(patient),
+            views=len(seen),
             model=self._fingerprint,
-            looks=looks if keep_looks else [],
         )
 
 

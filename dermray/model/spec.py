@@ -6,10 +6,11 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from dermray.model.metadata import MetadataEncoding
+from dermray.model.metadata import FIELDS, MetadataEncoding
 from dermray.model.views import FULL_VIEWS, View
 from dermray.storage.store import Manifest
 from dermray.vocabulary.diagnoses import is_malignant
+from dermray.vocabulary.patient import Patient
 
 
 def sha256(data: bytes) -> str:
@@ -79,13 +80,14 @@ class Member(BaseModel, frozen=True):
 
 class ModelSpec(Manifest):
     format: str = "dermray-model"
-    version: int = 1
+    version: int = 2
     members: tuple[Member, ...] = Field(min_length=1)
     views: tuple[View, ...]
     classes: tuple[str, ...] = ()
     malignant: dict[str, bool] = Field(default={})  # for each class of which training knew it
     tags: tuple[str, ...] = ()
     tag_threshold: TagThreshold | None = None
+    photo_types: tuple[str, ...] = ()  # those that the first member's head tells apart
     stopping: StoppingRule | None = None
     split_sha256: str | None = None
     photos: str = ""  # the kind of photo that it was trained on, in words for its users
@@ -93,9 +95,8 @@ class ModelSpec(Manifest):
     @property
     def fingerprint(self) -> str:
         """Names all that affects an answer."""
-        return fingerprint(
-            self.members, self.views, self.classes, self.tags, self.tag_threshold, self.stopping
-        )
+        parts = self.members, self.views, self.classes, self.tags, self.tag_threshold, self.stopping
+        return fingerprint(*parts, *filter(None, [self.malignant, self.photo_types]))
 
     @property
     def embedding_fingerprint(self) -> str:
@@ -114,6 +115,28 @@ class ModelSpec(Manifest):
     def is_malignant(self, name: str) -> bool | None:
         """Of one of its classes. None if neither the model nor the vocabulary knows."""
         return self.malignant.get(name, is_malignant(name))
+
+    @property
+    def malignant_classes(self) -> tuple[str, ...] | None:
+        """None unless it is known of every class, as a sum without one could hide a cancer."""
+        known = {name: self.is_malignant(name) for name in self.classes}
+        if not known or None in known.values():
+            return None
+        return tuple(name for name, malignant in known.items() if malignant)
+
+    def unused(self, patient: Patient) -> tuple[str, ...]:
+        """The fields that were given and that no member can use."""
+        return tuple(
+            field
+            for field in FIELDS
+            if getattr(patient, field) is not None
+            and not any(member.metadata.uses(field, patient) for member in self.members)
+        )
+
+    @property
+    def sees_whole_photo(self) -> bool:
+        """Whether it was trained on masks, and so has a view for outlining a large lesion."""
+        return any(view.scale > 1 for view in self.views)
 
     @property
     def typical_views(self) -> int:

@@ -1,4 +1,4 @@
-"""Views: the square crops, turns and flips of a photo that a network looks at.
+"""Views: the crops, turns and flips of a photo that a network looks at.
 
 A view is an affine map, stated without pixels so that it means the same at any resolution.
 Training, inference and heat maps all go through this one description.
@@ -13,6 +13,7 @@ from PIL import Image
 MAX_VIEWS = 64
 FULL_VIEWS = 10  # the paper's count, against which fewer views are judged
 LONG_SIDE = 1024  # the paper's working size
+WHOLE_PHOTO = 1e5  # a scale that takes in any photo
 _SMALLEST_TEST_SCALE = 0.75
 _ORIENTATIONS = [(0, 0), (180, 0), (90, 1), (270, 1), (90, 0), (270, 0), (0, 1), (180, 1)]
 
@@ -24,7 +25,10 @@ _QUARTER_TURNS = {
 
 
 class View(NamedTuple):
-    """Crop a square, turn it, then mirror it. The defaults give the plain centre view."""
+    """Crop a square, turn it, then mirror it. The defaults give the plain centre view.
+
+    Above a scale of 1 the crop grows only along the long side, and is squeezed into a square.
+    """
 
     scale: float = 1.0  # the square's side over the photo's short side
     shift_x: float = 0.0  # -1 touches the left edge, 1 the right
@@ -33,29 +37,31 @@ class View(NamedTuple):
     flip: bool = False
 
     def box(self, size: tuple[int, int]) -> tuple[float, float, float, float]:
-        """Left, top, right and bottom of the square, before turning, in a photo of this size."""
+        """Left, top, right and bottom of the crop, before turning, in a photo of this size."""
         width, height = size
-        side = self.scale * min(size)
-        left = (width - side) * (1 + self.shift_x) / 2
-        top = (height - side) * (1 + self.shift_y) / 2
-        return left, top, min(left + side, width), min(top + side, height)
+        across, down = (min(self.scale * min(size), side) for side in size)
+        left = (width - across) * (1 + self.shift_x) / 2
+        top = (height - down) * (1 + self.shift_y) / 2
+        return left, top, min(left + across, width), min(top + down, height)
 
     def matrix(self, size: tuple[int, int]) -> np.ndarray:
         """The 3 x 3 map from (x, y, 1) in the view's unit square to the photo's pixels."""
         left, top, right, bottom = self.box(size)
         cos, sin = math.cos(math.radians(self.angle)), math.sin(math.radians(self.angle))
         mirror = -1 if self.flip else 1
-        linear = (right - left) * np.array([[cos * mirror, -sin], [sin * mirror, cos]])
+        turn = np.array([[cos * mirror, -sin], [sin * mirror, cos]])
+        linear = np.diag([right - left, bottom - top]) @ turn
         offset = np.array([left + right, top + bottom]) / 2 - linear @ [0.5, 0.5]
         return np.vstack([np.column_stack([linear, offset]), [0, 0, 1]])
 
 
 def standard_views(
-    turns: bool = True, flips: bool = True, min_scale: float = 0
+    turns: bool = True, flips: bool = True, min_scale: float = 0, whole: bool = False
 ) -> tuple[View, ...]:
     """The fixed test sequence. Any prefix of it spreads evenly over crops and orientations.
 
-    The arguments keep it to the kinds of view that a network was trained on.
+    The arguments keep it to the kinds of view that a network was trained on. With `whole`, the
+    second view shows the whole photo, as an outline may need.
     """
     orientations = [(a, f) for a, f in _ORIENTATIONS if (turns or not a) and (flips or not f)]
     views, min_scale = [View()], max(min_scale, _SMALLEST_TEST_SCALE)
@@ -70,6 +76,8 @@ def standard_views(
                 flip=bool(flip),
             )
         )
+    if whole:
+        views[1] = View(WHOLE_PHOTO, angle=views[1].angle, flip=views[1].flip)
     return tuple(views)
 
 
@@ -98,7 +106,7 @@ def render(photo: Image.Image, view: View, pixels: int) -> Image.Image:
 
 def _render_oblique(photo: Image.Image, view: View, pixels: int) -> Image.Image:
     # Pillow's affine transform does not filter when it shrinks, so shrink first.
-    zoom = pixels / (view.scale * min(photo.size))
+    zoom = pixels / (min(view.scale, 1) * min(photo.size))
     size = round(photo.width * zoom), round(photo.height * zoom)
     shrunk = photo.resize(size, Image.Resampling.BICUBIC)
     matrix = view.matrix(size) @ np.diag([1 / pixels, 1 / pixels, 1])

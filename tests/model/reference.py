@@ -82,9 +82,9 @@ def _resize(photo, size):
 
 def _view(photo, view, pixels):
     height, width = photo.shape[1:]
-    side = round(view.scale * min(height, width))
-    top = round((height - side) * (1 + view.shift_y) / 2)
-    left = round((width - side) * (1 + view.shift_x) / 2)
-    square = _resize(photo[:, top : top + side, left : left + side], (pixels, pixels))
+    down, across = (min(round(view.scale * min(height, width)), side) for side in (height, width))
+    top = round((height - down) * (1 + view.shift_y) / 2)
+    left = round((width - across) * (1 + view.shift_x) / 2)
+    square = _resize(photo[:, top : top + down, left : left + across], (pixels, pixels))
     square = square.rot90(int(view.angle) // 90, dims=(1, 2))
     return square.flip(2) if view.flip else square

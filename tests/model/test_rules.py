@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dermray.model.folder import open_model
-from dermray.model.novelty import UNFAMILIAR, fit_novelty
+from dermray.model.novelty import UNFAMILIAR, fit_novelty, with_fair_limit
 from dermray.model.spec import StoppingRule
 from dermray.model.stopping import is_settled
 from dermray.model.thresholds import fit_frequency_threshold, fit_linear_threshold, tag_thresholds
@@ -40,6 +40,15 @@ def test_a_narrow_lead_needs_more_views_than_a_wide_one(tiny_model):
 def test_novelty_flags_a_direction_that_training_never_took():
     random = np.random.default_rng(0)
     train, validation, test = 1 + random.normal(size=(3, 1000, 12)) * ([0.3] * 6 + [0.01] * 6)
-    novelty = fit_novelty(train, validation)
+    novelty = with_fair_limit(fit_novelty(train, np.zeros(1000)), validation)
     assert 0.005 < (novelty(test) > UNFAMILIAR).mean() < 0.05
     assert (novelty(test + np.eye(12)[-1] * 0.3) > UNFAMILIAR).all()
+
+
+def test_a_rare_and_varied_kind_of_image_is_no_less_familiar_than_a_common_one():
+    random, rare = np.random.default_rng(0), np.arange(4000) % 20 == 0
+    spreads, centres = np.where(rare, 0.2, 0.1)[:, None], 1 + rare[:, None] * np.eye(12)[0]
+    train, validation, test = centres + spreads * random.normal(size=(3, 4000, 12))
+    novelty = with_fair_limit(fit_novelty(train, rare), validation, rare)
+    assert (novelty(test[rare]) > UNFAMILIAR).mean() < 0.05
+    assert (novelty(test - 2 * np.eye(12)[-1]) > UNFAMILIAR).all()

@@ -16,7 +16,12 @@ def test_a_view_has_exactly_pillows_pixels(size, device):
     # Black and white noise shows any shift, and makes the filter overshoot.
     pixels = 255 * np.random.default_rng(0).integers(2, size=(*size[::-1], 3), dtype=np.uint8)
     photo, picture = to_device(pixels, device), Image.fromarray(pixels)
-    for view in [*standard_views()[:10], View(0.5, 1, -1, -90), View(0.3, -1, 1, 450, True)]:
+    for view in [
+        *standard_views()[:10],
+        View(0.5, 1, -1, -90),
+        View(1e5),
+        View(0.3, -1, 1, 450, True),
+    ]:
         assert np.array_equal(render_tensor(photo, view, 48).cpu(), render(picture, view, 48)), view
 
 

@@ -4,6 +4,8 @@ from PIL import Image
 
 from dermray.model.views import MAX_VIEWS, View, render, standard_views
 
+SQUEEZED = standard_views(whole=True)[1], View(1.2, 0.5, 0.5, 90.0, True), View(1.2, angle=20.0)
+
 
 def test_the_first_view_is_the_central_square():
     pixels = np.random.default_rng(0).integers(256, size=(30, 50, 3), dtype=np.uint8)
@@ -19,7 +21,9 @@ def test_the_sequence_is_fixed_and_starts_with_all_eight_orientations():
 
 
 @pytest.mark.parametrize("size", [(400, 300), (300, 420)])
-@pytest.mark.parametrize("view", [*standard_views()[:10], View(0.8, 0.3, -0.5, 33.0, True)])
+@pytest.mark.parametrize(
+    "view", [*standard_views()[:10], View(0.8, 0.3, -0.5, 33.0, True), *SQUEEZED]
+)
 def test_the_matrix_maps_a_rendered_spot_back_to_where_it_was(view, size):
     x, y = size[0] // 2 + 40, size[1] // 2 - 25
     photo = Image.new("RGB", size)

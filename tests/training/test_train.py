@@ -141,7 +141,7 @@ def test_a_time_budget_ends_a_schedule_that_epochs_would_not(train):
 @pytest.mark.parametrize(
     ("affordable", "expected"),
     [
-        (10_000, (1500, 500, 500, "auto", 500 + 1500 + 5000 + 4 * 600)),
+        (10_000, (1000, 500, 400, "auto", 500 + 1000 + 500 + 9 * 400 + 4 * 600)),
         (4_800, (500, 500, 300, 1, 4_800)),
         (2_000, (500, 500, 200, 1, 3_900)),
         (1_000, (500, 500, 0, 1, 2_100)),

@@ -1,16 +1,20 @@
 """Which of a source's images a run can use."""
 
+from collections.abc import Sequence
+
 import pandas as pd
 import pyarrow as pa
 
 from dermray.console import counted, say
-from dermray.datasets.cases import Tables, read_cases
+from dermray.datasets.cases import Tables, join_tables
 from dermray.datasets.groups import group_ids
 from dermray.datasets.splits import drop_copies, drop_rare
 from dermray.errors import ImageError, UserError
 from dermray.images.sources import image_files
+from dermray.training.data.examples import PHOTO_TYPE_COLUMNS, SKIN_TONE_COLUMNS
 from dermray.training.data.photos import PhotoCache
 from dermray.training.recipe import Recipe
+from dermray.vocabulary.diagnoses import map_to_classes
 
 _MAX_LISTED = 20
 
@@ -19,11 +23,14 @@ def usable_cases(
     images: pa.Table, tables: Tables, recipe: Recipe, cache: PhotoCache
 ) -> pd.DataFrame:
     """The labelled, readable, distinct images. The index is their row in `images`."""
-    extra = [recipe.hold_out.partition("=")[0].strip()] if recipe.hold_out else []
-    cases = read_cases(images, tables, folder_labels=True, extra=extra).reset_index(drop=True)
+    held_out = recipe.hold_out and recipe.hold_out.partition("=")[0].strip()
+    extra = [column for column in (held_out, recipe.collection) if column]
+    optional = [*PHOTO_TYPE_COLUMNS, *SKIN_TONE_COLUMNS]
+    cases = join_tables(images, tables, True, extra, optional)[0].reset_index(drop=True)
     cases = cases.assign(path=images["path"].to_pandas(), image_id=images["image_id"].to_pandas())
     cases["group"] = group_ids(cases)  # first, as an unlabelled image may link two others
-    cases = cases[cases["label"].notna() | cases["tags"].notna()]
+    cases = _in_classes(cases, recipe.classes) if recipe.classes else cases.assign(partial=False)
+    cases = cases[cases["label"].notna() | cases["tags"].notna() | cases["partial"]]
     if cases.empty:
         raise UserError(
             "No image has a label. Give --labels or --tags, or a folder for each class."
@@ -53,3 +60,15 @@ def usable_cases(
             "No class or tag is left. Lower min_class_images or min_tag_images with --set."
         )
     return cases
+
+
+def _in_classes(cases: pd.DataFrame, classes: Sequence[str]) -> pd.DataFrame:
+    """A diagnosis that fits no class still says whether the lesion is malignant."""
+    labels = map_to_classes(cases["label"], classes)
+    if absent := [name for name in classes if name not in set(labels)]:
+        raise UserError(f"No image is labelled {', '.join(absent)}. Take that out of `classes`.")
+    partial = labels.isna() & cases["malignant"].notna()
+    if count := int(partial.sum()):
+        names = ", ".join(cases["label"][partial].dropna().unique()[:_MAX_LISTED])
+        say(f"Learning only benign or malignant from {counted(count, 'image')}: {names}")
+    return cases.assign(label=labels, partial=partial)

@@ -12,7 +12,7 @@ from dermray.model.metadata import FIELDS, Field, MetadataEncoding, measurements
 from dermray.model.views import View
 from dermray.training.data.examples import UNLABELLED, Examples
 from dermray.training.recipe import Recipe
-from dermray.vocabulary.patient import Patient
+from dermray.vocabulary.patient import Patient, site_lineage
 
 _DROP_ALL = 0.25
 _DROP_EACH = 0.2
@@ -22,7 +22,7 @@ _SIGNIFICANT = 1e-3
 def fit_encoding(examples: Examples, recipe: Recipe) -> MetadataEncoding:
     rows = examples.rows("train")
     fields = [f for f in FIELDS if recipe.metadata and len(set(_known(examples, f))) > 1]
-    sites = Counter(_known(examples, "site") if "site" in fields else [])
+    sites = _common_sites(_known(examples, "site") if "site" in fields else [], recipe)
     ranges = []
     if recipe.geometry:
         photos = [examples.photos[row] for row in rows]
@@ -31,11 +31,21 @@ def fit_encoding(examples: Examples, recipe: Recipe) -> MetadataEncoding:
         ranges = np.column_stack([seen.min(axis=0), seen.max(axis=0)]).tolist()
     return MetadataEncoding(
         fields=tuple(fields),
-        sites=tuple(
-            sorted(site for site, count in sites.items() if count >= recipe.min_site_images)
-        ),
+        sites=tuple(sorted(sites)),
         ranges=tuple(ranges),
     )
+
+
+def _common_sites(sites: list[str], recipe: Recipe) -> list[str]:
+    """A site with too few images counts towards the region around it."""
+    counts, common = Counter(sites), []
+    every = {name for site in counts for name in site_lineage(site)}
+    for lineage in sorted(map(site_lineage, every), key=len, reverse=True):
+        if counts[lineage[0]] >= recipe.min_site_images:
+            common.append(lineage[0])
+        elif len(lineage) > 1:
+            counts[lineage[1]] += counts[lineage[0]]
+    return common
 
 
 def telling_blanks(examples: Examples, encoding: MetadataEncoding) -> list[Field]:

@@ -1,5 +1,7 @@
-"""Decoded, colour-corrected photos kept on disk, so that no epoch repeats that work."""
+"""Photos at their working size, colour-corrected and kept on disk for the length of a run."""
 
+import io
+import math
 import os
 import shutil
 from collections.abc import Callable
@@ -13,10 +15,11 @@ import numpy as np
 from PIL import Image
 
 from dermray.console import progress
-from dermray.errors import ImageError
+from dermray.errors import ImageError, UserError
 from dermray.images.decoders import Decoders
 from dermray.images.decoding import Photo, decode
 from dermray.images.sources import ImageFile
+from dermray.images.thumbnails import as_jpeg, shrink
 from dermray.model.color_constancy import NO_GAINS, Gains, shades_of_gray
 from dermray.model.runtimes import usable_cores
 from dermray.model.spec import fingerprint, sha256
@@ -24,12 +27,16 @@ from dermray.model.views import decoding_side
 from dermray.storage.locations import cache_folder, disk_faults
 
 _SURVEYED = "surveyed"
+_JPEG_START = b"\xff\xd8"
+_JPEG_QUALITY = 95
+_MASK_SIDE = 256
 
 
 class PhotoFacts(NamedTuple):
     sha256: str
     size: tuple[int, int]  # of the original
     gains: Gains
+    thumbnail: bytes  # as RESULTS holds it
 
 
 @dataclass(frozen=True)
@@ -73,24 +80,64 @@ class PhotoCache:
     def get(self, file: ImageFile, facts: PhotoFacts) -> Image.Image:
         if not self._path(facts.sha256).exists():
             facts = self._add(file, decode)  # the survey has shown it to be harmless
-        return Image.fromarray(np.load(self._path(facts.sha256)))
+        return decode(self._path(facts.sha256).read_bytes()).image
+
+    def mask(self, file: ImageFile, facts: PhotoFacts) -> Image.Image:
+        """A small picture that is white on the lesion."""
+        path = self._path(f"{facts.sha256}-mask")
+        if not path.exists():
+            self._write(path, _encoded(_read_mask(file, facts.size), "PNG", compress_level=1))
+        return Image.open(io.BytesIO(path.read_bytes()))
 
     def clear(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _add(self, file: ImageFile, decode: Callable[[bytes, int], Photo]) -> PhotoFacts:
         data = file.read()
-        photo = decode(data, decoding_side(self.image_size))
+        photo = decode(data, side := decoding_side(self.image_size))
         picture, gains = photo.image, NO_GAINS
         if self.color_constancy:
             picture, gains = shades_of_gray(picture)
-        path = self._path(digest := sha256(data))
-        partial = path.with_suffix(f".{os.getpid()}-{get_ident()}.npy")
+        digest = sha256(data)
+        # A small JPEG is kept as it is: saving it again could only make it larger and worse.
+        if self.color_constancy or min(photo.size) > side or not data.startswith(_JPEG_START):
+            data = _encoded(_shrunk(picture, side), "JPEG", quality=_JPEG_QUALITY, subsampling=0)
+        self._write(self._path(digest), data)
+        return PhotoFacts(digest, photo.size, gains, as_jpeg(shrink(photo.image)))
+
+    def _write(self, path: Path, data: bytes) -> None:
+        partial = path.with_suffix(f".{os.getpid()}-{get_ident()}")
         with disk_faults("write", self.folder):
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            np.save(partial, np.asarray(picture))
+            partial.write_bytes(data)
             partial.replace(path)
-        return PhotoFacts(digest, photo.size, gains)
 
-    def _path(self, digest: str) -> Path:
-        return self.folder / f"{digest}.npy"
+    def _path(self, name: str) -> Path:
+        return self.folder / name
+
+
+def _read_mask(file: ImageFile, size: tuple[int, int]) -> Image.Image:
+    try:
+        mask = decode(file.read()).image
+    except ImageError as error:
+        raise UserError(f"The mask {file.path} cannot be read: {error}.") from None
+    if not math.isclose(mask.width / mask.height, size[0] / size[1], rel_tol=0.02):
+        raise UserError(
+            f"The mask {file.path} is {mask.width} x {mask.height} pixels, but its photo is "
+            f"{size[0]} x {size[1]}. They must have the same shape."
+        )
+    # Tools mark the lesion with 255, with 1 or with a colour.
+    levels = np.maximum.reduce([np.asarray(band) for band in mask.split()])
+    return _shrunk(Image.fromarray(levels > levels.max() // 2).convert("L"), _MASK_SIDE)
+
+
+def _shrunk(picture: Image.Image, short_side: int) -> Image.Image:
+    zoom = min(1, short_side / min(picture.size))
+    size = round(picture.width * zoom), round(picture.height * zoom)
+    return picture.resize(size, Image.Resampling.BICUBIC)
+
+
+def _encoded(picture: Image.Image, kind: str, **options: int) -> bytes:
+    buffer = io.BytesIO()
+    picture.save(buffer, kind, **options)
+    return buffer.getvalue()

@@ -9,7 +9,9 @@ from dermray.model.views import FULL_VIEWS
 from dermray.training.data.examples import Examples
 from dermray.training.finishing.stopping import MIN_STOPPING_IMAGES
 
-_MOST_IMAGES = 1500
+# Train images, validation images, and those of them that get every view.
+_MOST_ON_CPU = 1000, 1500, 400
+_MOST_ON_GPU = 6000, 3000, 3000
 _FEWEST_TRAIN_IMAGES = 500
 _TYPICAL_AUTO_VIEWS = 4
 _STRETCH = 2  # of the affordable views, for the sake of the stopping rule
@@ -23,18 +25,20 @@ class Finishing(NamedTuple):
     views: int  # about how many in all, the last epoch's validation included
 
 
-def plan_finishing(examples: Examples, affordable_views: float) -> Finishing:
+def plan_finishing(examples: Examples, affordable_views: float, gpu: bool = False) -> Finishing:
     train, validation, test = (len(examples.rows(name)) for name in ("train", "validation", "test"))
-    train, sampled = min(train, _MOST_IMAGES), min(validation, _MOST_IMAGES)
+    most = _MOST_ON_GPU if gpu else _MOST_ON_CPU
+    train, sampled, fully_viewed = map(min, (train, validation, validation), most)
     test_views = _TYPICAL_AUTO_VIEWS if sampled >= MIN_STOPPING_IMAGES else FULL_VIEWS
-    views = validation + train + FULL_VIEWS * sampled + test_views * test
+    later = FULL_VIEWS - 1
+    views = validation + train + sampled + later * fully_viewed + test_views * test
     if views <= affordable_views:
-        return Finishing(train, sampled, sampled, "auto", views)
+        return Finishing(train, sampled, fully_viewed, "auto", views)
 
-    train, later = min(train, _FEWEST_TRAIN_IMAGES), FULL_VIEWS - 1
+    train = min(train, _FEWEST_TRAIN_IMAGES)
     views = validation + train + sampled + test
     # Even a short run fits the rule if it can, as every later use of the model gains by it.
     fits = views + later * MIN_STOPPING_IMAGES <= _STRETCH * affordable_views
     least = MIN_STOPPING_IMAGES if fits and sampled >= MIN_STOPPING_IMAGES else 0
-    thorough = int(np.clip((affordable_views - views) / later, least, sampled))
-    return Finishing(train, sampled, thorough, 1, views + later * thorough)
+    fully_viewed = int(np.clip((affordable_views - views) / later, least, fully_viewed))
+    return Finishing(train, sampled, fully_viewed, 1, views + later * fully_viewed)

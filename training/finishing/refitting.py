@@ -12,7 +12,7 @@ import torch
 from dermray.model.head import Head
 from dermray.training.data.examples import Examples
 from dermray.training.finishing.calibration import validate
-from dermray.training.losses import total_loss
+from dermray.training.losses import label_loss
 from dermray.training.recipe import Recipe
 
 _PENALTIES = (300, 100, 30)  # on the squared change of the weights, for embeddings of unit spread
@@ -57,7 +57,7 @@ def _fit(head: Head, train: Embedded, examples: Examples, recipe: Recipe, penalt
     def objective() -> torch.Tensor:
         optimizer.zero_grad()
         changed = logits + inputs @ weight.T + bias
-        loss = total_loss(changed, train.rows, examples, (counts / counts.sum()).float(), recipe)
+        loss = label_loss(changed, train.rows, examples, (counts / counts.sum()).float(), recipe)
         loss = (loss + penalty / 2 * weight.square().sum()) / len(inputs)
         loss.backward()
         return loss

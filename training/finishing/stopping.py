@@ -11,7 +11,6 @@ from dermray.model.stopping import stop_early
 from dermray.model.thresholds import tag_thresholds
 from dermray.model.views import FULL_VIEWS
 from dermray.training.data.examples import UNLABELLED
-from dermray.vocabulary.diagnoses import is_malignant
 
 MIN_STOPPING_IMAGES = 200  # fewer cannot show that 99 answers in 100 stay the same
 _MARGINS = np.geomspace(8, 0.5, 49).round(2).tolist()
@@ -26,8 +25,9 @@ def fit_stopping(outputs: np.ndarray, labels: np.ndarray, spec: ModelSpec) -> St
     if len(outputs) < MIN_STOPPING_IMAGES:
         return None
     # Changed answers are rare, so count them over every rotation of the later views' order.
-    later = np.arange(1, FULL_VIEWS)
-    outputs = np.concatenate([outputs[:, [0, *np.roll(later, shift)]] for shift in later])
+    fixed = [0, 1] if spec.sees_whole_photo else [0]  # the whole photo is unlike the other views
+    later = np.arange(len(fixed), FULL_VIEWS)
+    outputs = np.concatenate([outputs[:, [*fixed, *np.roll(later, shift)]] for shift in later])
     labels = np.tile(labels, len(later))
     classes, full = len(spec.classes), outputs.mean(axis=1)
 
@@ -57,7 +57,9 @@ def _smallest(is_safe: Callable[[float], bool]) -> float | None:
 
 def _labels_agree(early: np.ndarray, full: np.ndarray, labels: np.ndarray, spec: ModelSpec) -> bool:
     same = early.argmax(axis=1) == full.argmax(axis=1)
-    malignant = np.array([bool(is_malignant(name)) for name in spec.classes])[full.argmax(axis=1)]
+    malignant = np.array([spec.is_malignant(name) is not False for name in spec.classes])[
+        full.argmax(axis=1)
+    ]
     kept = same[malignant].sum() >= _MALIGNANT_CALLS_KEPT * malignant.sum()
     known = labels != UNLABELLED
     lost = mean_auc(labels[known], full[known]) - mean_auc(labels[known], early[known])

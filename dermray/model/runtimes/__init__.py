@@ -3,16 +3,17 @@
 import os
 import platform
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import cache
 from importlib.util import find_spec
 from typing import Literal, NamedTuple, Protocol, cast, get_args
 
 import numpy as np
 from PIL import Image
 
-from dermray.console import say
+from dermray.console import warn
 from dermray.errors import UserError, suggestion
 from dermray.model.folder import Model
 from dermray.model.gpus import why_cuda_is_unusable
@@ -38,8 +39,11 @@ class Runtime(Protocol):
     def submit(self, view: np.ndarray, spatial: bool = False) -> Future[Features]:
         """Queue one uint8 view of shape (side, side, 3). Any thread may call this."""
 
-    def viewer(self, picture: Image.Image, spatial: bool = False) -> Viewer:
-        """Take a picture once. The function that is returned makes and queues views of it."""
+    def viewer(self, picture: Image.Image, spatial: Container[View] = ()) -> Viewer:
+        """Take a picture once. The function that is returned makes and queues views of it.
+
+        The views in `spatial` keep their spatial features.
+        """
 
 
 @dataclass(frozen=True)
@@ -151,6 +155,12 @@ def _converts(model: Model, required: bool) -> bool:
     except NotImplementedError as error:
         if required:
             raise UserError(f"OpenVINO cannot run this model: {error}. Use torch.") from None
-        say(f"Using torch, as OpenVINO cannot run this model: {error}.")
+        _report_fallback(str(error))
         return False
     return True
+
+
+@cache
+def _report_fallback(reason: str) -> None:
+    """Cached, so that it is said once however often a backend is chosen."""
+    warn(f"Using torch, which is slower, as OpenVINO cannot run this model: {reason}.")

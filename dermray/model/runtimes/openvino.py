@@ -3,6 +3,7 @@
 import tempfile
 import threading
 import warnings
+from collections.abc import Container
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -63,9 +64,9 @@ class OpenVinoRuntime:
     def submit(self, view: np.ndarray, spatial: bool = False) -> Future[Features]:
         return self._pool.submit(self._infer, view, spatial)
 
-    def viewer(self, picture: Image.Image, spatial: bool = False) -> Viewer:
+    def viewer(self, picture: Image.Image, spatial: Container[View] = ()) -> Viewer:
         def look(view: View) -> Features:  # in the pool, so that no view waits for another's crop
-            return self._infer(np.asarray(render(picture, view, self._side)), spatial)
+            return self._infer(np.asarray(render(picture, view, self._side)), view in spatial)
 
         return lambda views: [self._pool.submit(look, view) for view in views]
 

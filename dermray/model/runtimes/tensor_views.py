@@ -26,9 +26,9 @@ class _Taps(NamedTuple):
     weights: Tensor  # (side, taps, 1, 1)
 
 
-def to_device(array: np.ndarray, device: str) -> Tensor:
+def to_device(array: np.ndarray | Tensor, device: str) -> Tensor:
     """Only a copy from pinned memory overlaps with a GPU's work."""
-    tensor = torch.tensor(array)
+    tensor = array if isinstance(array, Tensor) else torch.tensor(array)
     if device == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

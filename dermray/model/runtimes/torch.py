@@ -1,6 +1,6 @@
 """Inference with torch. Views that wait together go through the network as one batch."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from queue import Empty, SimpleQueue
@@ -58,9 +58,9 @@ class TorchRuntime:
             self._workers = ThreadPoolExecutor(1, "torch")
 
     def submit(self, view: np.ndarray, spatial: bool = False) -> Future[Features]:
-        return self._queue([view], spatial)[0]
+        return self._queue([view], [spatial])[0]
 
-    def viewer(self, picture: Image.Image, spatial: bool = False) -> Viewer:
+    def viewer(self, picture: Image.Image, spatial: Container[View] = ()) -> Viewer:
         photo = None
         if self.renders_on_device:
             photo = self._renderer.submit(to_device, np.asarray(picture), self._device).result()
@@ -70,10 +70,12 @@ class TorchRuntime:
                 return [np.asarray(render(picture, view, self._side)) for view in views]
             return list(self._renderer.map(lambda v: render_tensor(photo, v, self._side), views))
 
-        return lambda views: self._queue(make(views), spatial)
+        return lambda views: self._queue(make(views), [view in spatial for view in views])
 
-    def _queue(self, views: Sequence[np.ndarray | Tensor], spatial: bool) -> list[Future[Features]]:
-        requests = [_Request(view, spatial, Future()) for view in views]
+    def _queue(
+        self, views: Sequence[np.ndarray | Tensor], spatial: Sequence[bool]
+    ) -> list[Future[Features]]:
+        requests = [_Request(*asked, Future()) for asked in zip(views, spatial, strict=True)]
         for request in requests:
             self._waiting.put(request)
         for _ in requests[:: self.capacity]:

@@ -12,6 +12,7 @@ LABELS = np.random.default_rng(0).choice(2, 3000, p=[0.9, 0.1])
 EXAMPLES = SimpleNamespace(
     classes=("common", "rare"),
     labels=LABELS,
+    candidates=np.eye(2, dtype=bool)[LABELS],
     tagged=np.zeros(3000, bool),
     tag_truth=np.zeros((3000, 0), bool),
     rows=lambda split: np.arange(1000),
