@@ -6,7 +6,7 @@ from dermray.model.spec import ModelSpec
 from dermray.model.stopping import stop_early
 from dermray.training.finishing.stopping import fit_stopping
 
-SPEC = ModelSpec.model_construct(classes=("melanoma", "nevus", "dermatofibroma"))
+SPEC = ModelSpec.model_construct(views=(), classes=("melanoma", "nevus", "dermatofibroma"))
 
 
 def looks(images, view_noise, seed):
