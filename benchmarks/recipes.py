@@ -15,8 +15,8 @@ import numpy as np
 import pandas as pd
 import torch
 
+from benchmarks.ham10000 import bucket_of, split_of
 from benchmarks.paired import Paired
-from benchmarks.starter import bucket_of, split_of
 from benchmarks.timing import processor
 from dermray import Tables
 from dermray.images.sources import open_sources

@@ -1,60 +1,61 @@
-"""Rebuilds the starter model.
+"""Rebuilds the starter model, which takes a GPU.
 
-    python -m benchmarks.starter IMAGES HAM10000_metadata.csv OUT
+    python -m benchmarks.starter CORPUS OUT
 
-It is `fast` as it stands, kept in OUT-first-round, and then five more epochs that see more of each
-photo. Lesions are split by a checksum of their id, so that the test lesions stay the same for any
-subset of HAM10000 and any experiment. The recipe was chosen without them.
+CORPUS holds `images/`, `masks/` and `labels.csv`. A larger network is trained first, into
+OUT-teacher, and then teaches the starter. The split is the one that the shipped starter records.
 """
 
 import sys
 import tempfile
-import zlib
-from contextlib import contextmanager
 from pathlib import Path
 
 import pandas as pd
 
 import dermray
+from dermray.model.folder import open_model
+from dermray.model.membership import Membership
 
-NOTES = """\
-Trained on part of HAM10000, by the ViDIR Group, Medical University of Vienna (Tschandl, Rosendahl \
-and Kittler, doi:10.1038/sdata.2018.161): every image that is not a nevus, and 2,472 nevi. \
-**Licence: CC BY-NC 4.0, non-commercial use only**, like its data. The photos come from two \
-clinics, in Austria and Australia, and show almost only light skin. It knows seven diagnoses and \
-will give one of them for anything. The backbone is Meta's DINOv2 (Apache-2.0), fetched from the \
-model hub and checked by hash.
-
-It began from an hour of the `fast` recipe on the same split. Rebuild both rounds with \
-`python -m benchmarks.starter IMAGES HAM10000_metadata.csv OUT`."""
-SETTINGS = {"compact": True, "refit_head": False, "photos": "dermoscopy of one lesion"}
-SECOND_ROUND = {"epochs": 5, "patch_drop": 0.6, "learning_rate": 5e-5, "seed": 1, "notes": NOTES}
+SETTINGS = {
+    "classes": "akiec, bcc, bkl, df, mel, nv, scc, vasc",
+    "collection": "collection",
+    "compact": True,
+    "photos": "dermoscopic or clinical photos of one lesion",
+}
+TEACHER = {"backbone": "vit_base_patch14_dinov2.lvd142m"}
 
 
-def bucket_of(lesion_id):
-    return zlib.crc32(lesion_id.encode()) % 100
+def corpus_table(corpus):
+    """The corpus's labels, with each photo's split, part, file and mask."""
+    table = pd.read_csv(corpus / "labels.csv", dtype=str)
+    stems = table["image"].str.removesuffix(".jpg")
+    if "split" not in table:
+        starter = open_model("starter")
+        known = Membership.unpack(starter.read(starter.spec.split_file))
+        table["split"] = [known.split_of(None, None, None, stem) for stem in stems]
+    masks = [corpus / "masks" / f"{stem}_segmentation.png" for stem in stems]
+    collection = table["collection"].str.partition(":")[0]
+    return table.assign(
+        part=collection.where(collection != "milk10k", collection + ", " + table["image_type"]),
+        file=[corpus / "images" / name for name in table["image"]],
+        mask=[mask if mask.exists() else None for mask in masks],
+    )
 
 
-def split_of(lesion_id):
-    bucket = bucket_of(lesion_id)
-    return "test" if bucket < 12 else "validation" if bucket < 21 else "train"
-
-
-@contextmanager
-def with_splits(table):
-    """HAM10000's table with a split column, as `Tables`."""
-    cases = pd.read_csv(table)
+def main(corpus, out):
+    corpus, teacher = Path(corpus), f"{out}-teacher"
     with tempfile.TemporaryDirectory() as scratch:
         labels = Path(scratch, "labels.csv")
-        cases.assign(split=cases["lesion_id"].map(split_of)).to_csv(labels, index=False)
-        yield dermray.Tables(labels=labels)
-
-
-def main(images, table, out):
-    first = f"{out}-first-round"
-    with with_splits(table) as tables:
-        dermray.train(images, first, tables, settings=SETTINGS)
-        dermray.train(images, out, tables, settings=SETTINGS | SECOND_ROUND | {"init": first})
+        corpus_table(corpus).drop(columns=["part", "file", "mask"]).to_csv(labels, index=False)
+        for folder, settings in [(teacher, TEACHER), (out, {"teacher": teacher})]:
+            dermray.train(
+                [corpus / "images", corpus / "masks"],
+                folder,
+                dermray.Tables(labels=labels),
+                recipe="starter",
+                settings=SETTINGS | settings,
+                engine="local",
+            )
 
 
 if __name__ == "__main__":

@@ -22,8 +22,8 @@ from torch.utils.data import DataLoader, Dataset
 
 import dermray
 from benchmarks.agreement import held_out
+from benchmarks.ham10000 import split_of, with_splits
 from benchmarks.paired import Paired
-from benchmarks.starter import split_of, with_splits
 from benchmarks.timing import processor
 from dermray import metrics
 from dermray.model.runtimes import usable_cores

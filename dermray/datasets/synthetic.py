@@ -47,7 +47,8 @@ def draw_lesion(
     spot = (look.colour + fixed.normal(0, 7, 3)) * (1 + look.mottling * waves(40)[..., None])
     if scaly:
         spot = np.where(waves(55)[..., None] > 0.5, 240, spot)
-    pixels = (skin + inside * (spot - skin)) * framing.uniform(0.94, 1.04)
+    grain = 6 * waves(400)[..., None]  # without it, the picture would count as blurred
+    pixels = (skin + inside * (spot - skin) + grain) * framing.uniform(0.94, 1.04)
     return Image.fromarray(pixels.round().clip(0, 255).astype(np.uint8))
 
 

@@ -102,7 +102,7 @@ def local_device() -> str:
     if not shutil.which("nvidia-smi"):
         return "cpu"
     if fault := why_cuda_is_unusable():
-        say(f"This machine's GPU cannot be used: {fault}.")
+        warn(f"This machine's GPU cannot be used: {fault}.")
     return "cpu" if fault else "cuda"
 
 
