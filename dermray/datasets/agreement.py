@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 from itertools import pairwise
 from typing import Any
 
@@ -189,10 +189,8 @@ def _same_id(first: str, second: str) -> str | None:
 
 def one_id(namings: Sequence[pd.Series], patients: pd.Series | None = None) -> pd.Series:
     """The first id of each lesion or patient, also for images that only a later table names."""
-    first = namings[0]
-    for other in namings[1:]:
-        first = first.fillna(other)
+    first = reduce(pd.Series.fillna, namings)
     if not any((other.notna() & (other != first)).any() for other in namings[1:]):
         return first
     same = linked(len(first), (lesion_codes(ids, patients) for ids in namings))
-    return first.groupby(same).transform("first")
+    return reduce(pd.Series.fillna, (ids.groupby(same).transform("first") for ids in namings))

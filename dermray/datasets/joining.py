@@ -10,7 +10,6 @@ from dermray.console import counted, say, warn
 from dermray.datasets import agreement
 from dermray.datasets.agreement import Claims
 from dermray.errors import UserError
-from dermray.tables.cells import without_exponents
 from dermray.tables.columns import (
     check_chosen,
     columns_named,
@@ -18,6 +17,7 @@ from dermray.tables.columns import (
     listed,
     withdrawing_columns,
 )
+from dermray.tables.image_columns import find_image_columns, image_names
 from dermray.tables.label_map import LabelMap
 from dermray.tables.matching import Pairs, match_ids, match_names
 from dermray.tables.options import KINDS, Tables
@@ -55,14 +55,14 @@ def read_given(tables: Tables, label_map: LabelMap, of_sources: list[str]) -> li
             kinds.setdefault(str(path), set()).add(kind)
     read = {path: read_tables(path) for path in kinds}
     if read:
-        every = [rows for files in read.values() for _, rows in files]
+        every = [table.rows for parts in read.values() for table in parts]
         check_chosen(tables.columns, [*every, pd.DataFrame(columns=of_sources)])
     return [
         [
-            read_records(name, rows, find_layout(rows, name, kinds[p], tables.columns), label_map)
-            for name, rows in files
+            read_records(t, find_layout(t.rows, t.name, kinds[path], tables.columns), label_map)
+            for t in parts
         ]
-        for p, files in read.items()
+        for path, parts in read.items()
     ]
 
 
@@ -74,46 +74,23 @@ def join(
     ids = {role: [files[f"{role}_id"]] for role in ("lesion", "patient")}
     for records in everything:
         if not columns_named(records.rows, chosen.get("image", "")):
-            _find_image_column(records, files)
+            find_image_columns(records, files)
     joined: dict[Records, Joined] = {}
     # Tables keyed by lesion or patient come last, as the others say which images those have.
     for records in sorted(everything, key=lambda r: ("image", "lesion", "patient").index(_key(r))):
         joined[records] = table = Joined(records, *_match(records, files, ids))
         for role, namings in ids.items():
             namings += agreement.agreed_ids(f"{role} id", claims_of([table], role), files["path"])
+    ids["lesion"] += [
+        _rows_as_lesions(table, files["path"])
+        for table in joined.values()
+        if table.records.has_several_photos_a_row
+    ]
     for parts in tables:
         _report([joined[records] for records in parts], files)
     patients = agreement.one_id(ids["patient"])
     in_order = [joined[records] for records in everything]
     return in_order, agreement.one_id(ids["lesion"], patients), patients
-
-
-def _find_image_column(records: Records, files: pd.DataFrame) -> None:
-    """A column with an unfamiliar name is the image's if it alone holds the images' names.
-
-    An `id` of bare numbers may only count the rows, so it gives way to such a column.
-    """
-    roles, rows = records.layout.roles, records.rows
-    numbers = rows[roles["image"][0]].dropna().head(1000) if "image" in roles else None
-    if numbers is not None and not numbers.str.isdigit().all():
-        return
-    taken = {column for columns in roles.values() for column in columns}
-    names = pd.concat([files["image_id"], files["path"].str.replace(r"^.*/", "", regex=True)])
-    found = []
-    for column in rows.columns.difference(taken):
-        cells = rows[column].dropna().head(1000)
-        cells = cells[~cells.str.isdigit()]  # any count may equal a name such as 1.jpg
-        if len(cells) and names.isin(cells).any():
-            found.append(column)
-    if numbers is not None and found and names.isin(numbers).any():
-        stems = rows[found[0]][numbers.index].str.replace(r"\.\w+$", "", regex=True)
-        if not stems.equals(numbers):
-            raise UserError(
-                f"{records.name}: the image could be {roles['image'][0]!r} or {found[0]!r}. "
-                "Choose with --column image=NAME."
-            )
-    elif len(found) == 1:
-        roles["image"] = found
 
 
 def _key(records: Records) -> str:
@@ -133,8 +110,7 @@ def _no_image_column(records: Records) -> str:
 def _match(records: Records, files: pd.DataFrame, ids: dict[str, list[pd.Series]]) -> Pairs:
     key, values = _key(records), records.values
     if key == "image":
-        names = without_exponents(records.rows[records.layout.roles[key][0]], records.name)
-        return match_names(names, files, records.name, values.get("source"))
+        return _match_images(records, files)
     if all(naming.isna().all() for naming in ids[key]):  # the files may be named after them
         pairs = match_names(values[key], files, records.name)
         if len(pairs[0]):
@@ -160,6 +136,26 @@ def _match(records: Records, files: pd.DataFrame, ids: dict[str, list[pd.Series]
         own = values["source"].to_numpy()[pairs[0]] == files["source"].to_numpy()[pairs[1]]
         return pairs[0][own], pairs[1][own]
     return pairs
+
+
+def _match_images(records: Records, files: pd.DataFrame) -> Pairs:
+    names = image_names(records)
+    rows, values = names.index.to_numpy(), records.values
+    found, images = match_names(
+        names.set_axis(records.rows.index[rows]),
+        files,
+        records.name,
+        values["source"].take(rows) if "source" in values else None,
+        None if records.folders is None else records.folders.take(rows),
+    )
+    records.has_several_photos_a_row = not names.index.is_unique
+    return rows[found], images
+
+
+def _rows_as_lesions(table: Joined, paths: pd.Series) -> pd.Series:
+    """The photos of one row are of one lesion. Where it has no id, it is named after the first."""
+    firsts = paths.take(table.images).groupby(table.rows).transform("first")
+    return firsts[~firsts.index.duplicated()].reindex(paths.index)
 
 
 def _both(patients: pd.Series, lesions: pd.Series) -> pd.Series:

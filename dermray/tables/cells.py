@@ -1,5 +1,6 @@
 """What the cells of a column mean. Each distinct value is parsed once, however long the table."""
 
+import ast
 import re
 from collections.abc import Callable
 from decimal import Decimal
@@ -20,6 +21,7 @@ _SPLITS = {
     **dict.fromkeys(["val", "valid", "validation", "validate", "dev"], "validation"),
     **dict.fromkeys(["test", "testing", "holdout"], "test"),
 }
+_LIST = r'\[(.*)\]|\{"choices": ?\[(.*)\]\}'  # the second is Label Studio's
 _SCIENTIFIC = r"[0-9]([.,][0-9]+)?[eE]\+[0-9]{1,2}"
 _NO_IDS = ["unknown", "unk", "none", "null", "nan", "na", "n/a", "missing", "-", "--", "?", "-1"]
 
@@ -46,6 +48,36 @@ def whole_number(text: str) -> str:
         number = float(text.replace(",", "."))
         return str(int(number)) if number.is_integer() else text
     return text
+
+
+def list_items(text: str) -> list[str] | None:
+    """The items of a list as Python or JSON writes it, or None if the text is no list."""
+    if not (found := re.fullmatch(_LIST, text, re.DOTALL)):
+        return None
+    inside = found[1] or found[2] or ""
+    try:
+        items = ast.literal_eval(f"[{inside}]")
+    except (ValueError, SyntaxError):  # written without quotes
+        items = inside.split(",")
+    if "' '" in inside:  # NumPy writes no commas, and Python would join its items
+        items = re.findall(r"'([^']*)'", inside)
+    return [name for item in items if (name := str(item).strip())]
+
+
+def one_value(text: str) -> str | None:
+    """What a cell says: itself, a list's only item, or the heaviest of `{'a': 0.7, 'b': 0.3}`."""
+    items = list_items(text)
+    if items is None and text.startswith("{"):
+        try:
+            weights = {str(name): float(w) for name, w in ast.literal_eval(text).items()}
+        except (ValueError, SyntaxError, TypeError, AttributeError) as error:
+            raise UserError(f"{text!r} is not understood.") from error
+        items = [name for name, weight in weights.items() if weight == max(weights.values())]
+    if items is None:
+        return text
+    if len(set(items)) > 1:
+        raise UserError(f"{text!r} holds several values.")
+    return items[0] if items and not is_unknown(items[0]) else None
 
 
 def _look_up(meanings: dict[str, Any], text: str) -> Any:

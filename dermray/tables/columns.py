@@ -2,13 +2,14 @@
 
 import re
 import shlex
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import pandas as pd
 
 from dermray.errors import UserError, suggestion
-from dermray.tables.cells import parse_column, parse_flag, parse_malignant
+from dermray.tables.cells import one_value, parse_column, parse_flag, parse_malignant, parse_split
+from dermray.tables.headers import numbered_columns
 from dermray.vocabulary import is_unknown, load, name_key, words
 from dermray.vocabulary.diagnoses import is_standard
 
@@ -73,11 +74,18 @@ def find_layout(
         for role in _NAMES["roles"]
         if role not in unwanted
     }
-    if found.get("lesion") and not settled.get("image") and _is_vague(found, "image"):
+    names_lesions = settled.get("lesion") or _has_tier(found, "lesion", slice(2))
+    if names_lesions and not settled.get("image") and _is_vague(found, "image"):
         found["image"] = []  # beside `lesion_id`, an `id` is no image's
     if found.get("malignant") and not settled.get("label") and _is_vague(found, "label"):
         # ISIC 2020's `target` repeats `benign_malignant`.
         found["label"] = [c for c in found["label"] if c not in _Flags(table[[c]]).clean]
+    if found.get("malignant") and set(found["malignant"]) <= set(found.get("label", ())):
+        # ISIC 2024's `target` settles the rows whose first level is `Indeterminate`.
+        found["malignant"] += list(_Flags(free[columns_named(free, "target")]).clean)
+    has_header = list(table) != numbered_columns(table.shape[1])
+    if not has_header and found.get("split") == []:
+        found["split"] = [c for c in free if _share_understood(free[c], _is_split) == 1][:1]
 
     flags = _Flags(table[[]])
     if found.get("label") == [] or (found.get("tags") == [] and "tags" in kinds):
@@ -85,10 +93,8 @@ def find_layout(
     if found.get("label") == []:
         found["label"] = _one_hot(flags, name)
         if not found["label"] and not _says_malignant(table, found.get("malignant", [])):
-            raise UserError(
-                f"{name} has no column that is clearly the diagnosis. Name it with --column "
-                f"label=NAME, or one-hot columns with label=A,B. It has: {listed(table)}."
-            )
+            others = _without(free, found | {"malignant": []})
+            found["label"] = _diagnosis_column(table, others, has_header, name)
     if found.get("tags") == [] and "tags" in kinds:
         flags.check_clean(name, "tags")
         found["tags"] = _tag_columns(_without(flags.clean, found), name)
@@ -129,7 +135,7 @@ def _recognised(table: pd.DataFrame, role: str, name: str) -> list[str]:
     levels = _levels(table, role)
     if levels and role == "site":
         return levels
-    for tier in _NAMES["roles"][role]:
+    for tier in _NAMES["roles"][role][: 1 if levels else None]:
         keys = set(map(name_key, tier))
         found = [c for c in table if name_key(c) in keys and table[c].notna().any()]
         if role == "lesion":  # a column `lesion` may as well hold diagnoses
@@ -166,7 +172,40 @@ def _has_digits(cells: pd.Series) -> bool:
 
 
 def _is_vague(found: Mapping[str, list[str]], role: str) -> bool:
-    return any(name_key(column) in _NAMES["roles"][role][-1] for column in found.get(role, ()))
+    return _has_tier(found, role, slice(-1, None))
+
+
+def _has_tier(found: Mapping[str, list[str]], role: str, tiers: slice) -> bool:
+    keys = {name_key(name) for tier in _NAMES["roles"][role][tiers] for name in tier}
+    return any(name_key(column) in keys for column in found.get(role, ()))
+
+
+def _diagnosis_column(
+    table: pd.DataFrame, free: pd.DataFrame, has_header: bool, name: str
+) -> list[str]:
+    """Where no column's name tells: the one that holds diagnoses, or else the second of two."""
+    found = [column for column in free if _share_understood(free[column], _is_diagnosis) > 0.5]
+    if not found and not has_header:
+        found = list(free)[1:]
+    if len(found) != 1:
+        raise UserError(
+            f"{name} has no column that is clearly the diagnosis. Name it with --column "
+            f"label=NAME, or one-hot columns with label=A,B. It has: {listed(table)}."
+        )
+    return found
+
+
+def _share_understood(cells: pd.Series, test: Callable[[str], bool]) -> float:
+    sample = cells.dropna().head(1000)
+    return parse_column(sample, test, "boolean")[0].sum() / max(len(sample), 1)
+
+
+def _is_diagnosis(text: str) -> bool:
+    return is_standard(one_value(text) or "")
+
+
+def _is_split(text: str) -> bool:
+    return bool(parse_split(text))
 
 
 def _may_be_finding(column: str) -> bool:

@@ -13,7 +13,7 @@ from dermray.storage.outputs import write_output
 from dermray.tables.columns import check_chosen, find_layout
 from dermray.tables.label_map import DECISIONS, FORMULA, LabelMap
 from dermray.tables.options import TablePath, Tables
-from dermray.tables.reading import read_table
+from dermray.tables.reading import Table, read_table
 from dermray.tables.records import read_records
 from dermray.vocabulary.diagnoses import plain_name
 from dermray.vocabulary.spelling import (
@@ -69,7 +69,8 @@ def _names(name: str, rows: pd.DataFrame, chosen: Mapping[str, str]) -> list[str
     text = [column for column in rows if rows[column].str.contains(r"\pL").any()]
     if len(text) == 1 and rows.shape[1] <= 2 and not chosen:  # a list of names, perhaps with counts
         return rows[text[0]].dropna().unique().tolist()
-    records = read_records(name, rows, find_layout(rows, name, ["labels"], chosen), LabelMap())
+    layout = find_layout(rows, name, ["labels"], chosen)
+    records = read_records(Table(name, rows), layout, LabelMap())
     if "label" not in records.values:
         raise UserError(f"{name} has no diagnoses. Name their column with --column label=NAME.")
     return records.values["label"].dropna().unique().tolist()

@@ -1,7 +1,8 @@
 """Which images each row of a table is about."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from urllib.parse import unquote
 
 import numpy as np
 import pandas as pd
@@ -9,35 +10,57 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dermray.errors import UserError
+from dermray.tables.headers import IMAGE_SUFFIX
 from dermray.vocabulary import words
 from dermray.vocabulary.ids import id_keys
 from dermray.vocabulary.isic_ids import isic_ids
 
 Pairs = tuple[np.ndarray, np.ndarray]  # positions of rows, and of the image that each is about
 
-_DECORATION = r"(_downsampled)?(\.(jpe?g|png|webp|tiff?|bmp|hei[cf]|dcm|dicom))?$"
+_DECORATION = rf"(_downsampled)?({IMAGE_SUFFIX})?$"
+# Label Studio's names: `/data/upload/1/93b885ad-a.jpg` and `/data/local-files/?d=photos/a.jpg`.
+_UPLOADED = r"^(.*upload.*/)?[0-9a-f]{8}-([^/]+)$"
+_URL = r"^(?:.*[?&]d=([^&]*).*|https?://([^?]*).*)$"
 
 
 def match_names(
-    names: pd.Series, images: pd.DataFrame, table: str, sources: pd.Series | None = None
+    names: pd.Series,
+    images: pd.DataFrame,
+    table: str,
+    sources: pd.Series | None = None,
+    folders: pd.Categorical | None = None,
 ) -> Pairs:
     """Match ids, file names or paths to images: as written first, then more and more loosely.
 
-    `sources` is the table's own source column, which tells equal names in two sources apart.
+    Args:
+        sources: the table's own source column, which tells equal names in two sources apart.
+        folders: where each row's table lies. A name is looked up in that folder first.
     """
     match = _Match(names, images, table, sources)
+    if folders is not None and sources is None:
+        match.join_beside(folders)
     bare = ~match.names.str.contains("/", regex=False)
     match.join(match.names[bare], images["image_id"])
-    for spell in (_as_written, _loosely):
-        match.exclusive = spell is _loosely
-        if match.is_open:
-            match.join_paths(spell)
+    match.join_paths(_as_written)
+    match.exclusive = True
+    if match.is_open:
+        match.names = _without_urls(match.names)
+        match.join_paths(_loosely)
+    if match.is_open and len(uploads := match.waiting[match.waiting.str.match(_UPLOADED)]):
+        originals = _as_uploaded(uploads.str.replace(_UPLOADED, r"\2", regex=True))
+        match.join(originals, _as_uploaded(_tails(images["path"], 1)), shortened=True)
     if match.is_open and not match.names.str.match(r"0\d").any():
         # A spreadsheet has turned the id 007 into 7, or 7.0.
-        numbers = match.waiting.str.removesuffix(".0")
-        numbers = numbers[numbers.str.isdigit()]
-        match.join(numbers, images["image_id"].str.replace(r"^0+(\d+)$", r"\1", regex=True))
+        numbers = match.waiting[match.waiting.str.fullmatch(r"\d+(\.0)?")]
+        if len(numbers):
+            match.join(id_keys(numbers), id_keys(images["image_id"]))
     return match.pairs()
+
+
+def file_stems(names: pd.Series) -> pd.Series:
+    """What all ways to write an image's name share. Different images may share it too."""
+    files = _tails(_without_urls(names.str.replace("\\", "/", regex=False)), 1)
+    return _as_uploaded(files.str.replace(_UPLOADED, r"\2", regex=True))
 
 
 def match_ids(ids: pd.Series, image_ids: pd.Series) -> Pairs:
@@ -58,6 +81,37 @@ def _loosely(names: pd.Series) -> pd.Series:
     composed = pd.Series(pc.utf8_normalize(pa.array(names), "NFC"), dtype="str")
     bare = composed.str.lower().str.replace(_DECORATION, "", n=1, regex=True)
     return bare.set_axis(names.index)
+
+
+def _without_urls(names: pd.Series) -> pd.Series:
+    if not (is_url := names.str.contains(r"^https?:|[?&]d=")).any():
+        return names
+    return names.mask(is_url, names[is_url].str.replace(_URL, r"\1\2", regex=True).map(unquote))
+
+
+def _as_uploaded(names: pd.Series) -> pd.Series:
+    """A web server keeps only a file name's letters, digits and a few signs."""
+    return _loosely(names).str.replace(" ", "_").str.replace(r"[ -,/:-@\[-^`{-~]", "", regex=True)
+
+
+def _folders_among(urls: pd.Index, paths: pd.Series) -> list[str | None]:
+    """Each table's folder as the images' paths spell it, or None where no image lies beneath it."""
+    if len(urls) == 1 and not paths.str.contains(urls[0].rpartition("/")[2], regex=False).any():
+        return [None]
+    known = {folder for parent in _parents(paths).unique() for folder in _upwards(parent)}
+    tails = ((url[at + 1 :] for at, sign in enumerate(url) if sign == "/") for url in urls)
+    return [next((tail for tail in each if tail in known), None) for each in tails]
+
+
+def _parents(paths: pd.Series) -> pd.Series:
+    return paths.str.replace(r"/?[^/]*$", "", n=1, regex=True)
+
+
+def _upwards(folder: str) -> Iterator[str]:
+    """`a/b`, then `a`."""
+    while folder:
+        yield folder
+        folder = folder.rpartition("/")[0]
 
 
 def _depths(paths: pd.Series) -> pd.Series:
@@ -104,8 +158,35 @@ class _Match:
         order = np.argsort(rows, kind="stable")
         return rows[order], images[order]
 
+    def join_beside(self, folders: pd.Categorical) -> None:
+        """Match each row among the images in its own table's folder, or in a folder within that."""
+        paths = self.images["path"]
+        own = _folders_among(folders.categories, paths)
+        if len(own) > 1 and not any(own):  # each table may lie in a source of its own
+            paths = (self.images["source"] + "/" + paths).fillna(paths)
+            own = _folders_among(folders.categories, paths)
+        if not any(own):
+            return
+        of_rows = pd.Series(pd.array(own, "str").take(folders.codes))[self.names.index].dropna()
+        parents, tables = _parents(paths), set(own)
+        nearest = {
+            parent: next((folder for folder in _upwards(parent) if folder in tables), None)
+            for parent in parents.unique()
+        }
+        names = of_rows + "/" + self.names[of_rows.index]
+        for known in (paths, parents.map(nearest).astype("str") + "/" + _tails(paths, 1)):
+            self.join(names, known)
+            self.exclusive = True
+            if self.is_open:
+                self.join(_loosely(names), _loosely(known))
+        # Where names repeat from folder to folder, one whose file is missing takes no other.
+        self.exclusive = bool(self.images["image_id"].duplicated(keep=False)[self.image_done].any())
+        self.row_done[of_rows.index] |= self.exclusive
+
     def join_paths(self, spell: Callable[[pd.Series], pd.Series]) -> None:
         """A row's path may start above the image's own, or below it."""
+        if not self.is_open:
+            return
         names, paths = spell(self.waiting), spell(self.images["path"])
         full = (spell(self.images["source"]) + "/" + paths).fillna(paths)
         depths = _depths(names)

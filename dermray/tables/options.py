@@ -9,12 +9,12 @@ from dermray.vocabulary import load
 
 TablePath = str | PathLike[str]
 KINDS = ("labels", "tags", "metadata")
-TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".xlsm", ".xls")
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".xlsm", ".xls")
 
 
 @dataclass(frozen=True)
 class Tables:
-    """Tables about the images. Each is a CSV, TSV, xlsx or Parquet file, or a folder of them.
+    """Tables about the images. Each is a CSV, TSV, JSON, xlsx or Parquet file, or a folder.
 
     Attributes:
         labels: diagnoses, as a column or one-hot. Their metadata is used too.

@@ -15,7 +15,9 @@ from dermray.errors import UserError
 from dermray.tables import cells
 from dermray.tables.columns import Layout, withdrawn_rows
 from dermray.tables.label_map import LabelMap
-from dermray.vocabulary import is_unknown, name_key
+from dermray.tables.reading import Table
+from dermray.vocabulary import is_unknown, load, name_key
+from dermray.vocabulary.diagnoses import display_name
 from dermray.vocabulary.patient import parse_age, parse_sex, parse_site
 
 # An image's tags travel as one string, so that they are joined and compared like any other value.
@@ -39,21 +41,23 @@ class Records:
     name: str
     rows: pd.DataFrame
     layout: Layout
+    folders: pd.Categorical | None = None  # as in `Table`
     values: dict[str, pd.Series] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    has_several_photos_a_row: bool = False
 
     @property
     def has_truth(self) -> bool:
         return bool(self.values.keys() & {"label", "malignant", "tags"})
 
 
-def read_records(name: str, rows: pd.DataFrame, layout: Layout, renamed: LabelMap) -> Records:
-    records = Records(name, rows, layout)
+def read_records(table: Table, layout: Layout, renamed: LabelMap) -> Records:
+    records = Records(table.name, table.rows, layout, table.folders)
     for role, columns in layout.roles.items():
         if role == "image":
             continue
         if role in ("lesion", "patient"):
-            values = cells.parse_ids(rows[columns[0]], name)
+            values = cells.parse_ids(table.rows[columns[0]], table.name)
         elif role == "tags":
             values = _tags(records, renamed)
         elif role == "label" and layout.is_flags(role):
@@ -68,11 +72,15 @@ def read_records(name: str, rows: pd.DataFrame, layout: Layout, renamed: LabelMa
 
 def _parsed(records: Records, role: str, parse: Callable[[str], Any], dtype: str) -> pd.Series:
     """Each row's value from the first of the role's columns that has one."""
+
+    def parse_cell(text: str) -> Any:
+        return None if (value := cells.one_value(text)) is None else parse(value)
+
     values = pd.Series(index=records.rows.index, dtype=dtype)
     not_understood = pd.Series(index=records.rows.index, dtype="str")
     for column in records.layout.roles[role]:
         written = records.rows[column]
-        parsed, refused = cells.parse_column(written, parse, dtype)
+        parsed, refused = cells.parse_column(written, parse_cell, dtype)
         values = values.fillna(parsed)
         if refused:
             not_understood = not_understood.fillna(written.where(written.isin(refused)))
@@ -85,8 +93,9 @@ def _parsed(records: Records, role: str, parse: Callable[[str], Any], dtype: str
                 "of train, validation and test. Mend it, or ignore the column with --column split=."
             )
         shown = ", ".join(f"{text!r} (row {row})" for row, text in examples.head(5).items())
+        fault = "is not one diagnosis" if role == "label" else "not understood"
         records.notes.append(
-            f"{role} not understood in {counted(len(not_understood), 'row')}, left blank: "
+            f"{role} {fault} in {counted(len(not_understood), 'row')}, left blank: "
             f"{shown}{', ...' if len(examples) > 5 else ''}"
         )
     return values
@@ -104,7 +113,19 @@ def _one_hot_labels(records: Records, renamed: LabelMap) -> pd.Series:
     # ISIC 2019's UNK is a finding, "none of the others", where `unknown` is the lack of one.
     names = [None if is_unknown(c) and c != "UNK" else renamed(c) for c in flags]
     labels = pd.Series(names, dtype="str").take(flags.to_numpy().argmax(axis=1))
-    return labels.set_axis(flags.index).where(marks == 1)
+    labels = labels.set_axis(flags.index).where(marks == 1)
+    if marks.all():
+        return labels
+    is_zeros = records.layout.flags[flags.columns].eq(0).all(axis=1)
+    for implied in load("columns")["zeros"]:
+        if set(map(display_name, flags)) == set(implied["columns"]) and is_zeros.any():
+            records.notes.append(
+                f"{counted(is_zeros.sum(), 'row')} of zeros taken as {implied['label']}, "
+                f"as in {implied['origin']}"
+            )
+            return labels.mask(is_zeros, renamed(implied["label"]))
+    records.notes.append(f"no class is marked in {counted((marks == 0).sum(), 'row')}")
+    return labels
 
 
 def _tags(records: Records, renamed: LabelMap) -> pd.Series:
@@ -138,10 +159,7 @@ def _listed_tags(lists: pd.Series, renamed: LabelMap) -> pd.Series:
     delimiter = "[;|\n]" if lists.str.contains("[;|\n]").any() else ","
 
     def parse(text: str) -> str:
-        if text.startswith("[") and text.endswith("]"):  # as Python or JSON writes a list
-            quoted = [a or b for a, b in re.findall(r"'([^']+)'|\"([^\"]+)\"", text)]
-            names = quoted or text[1:-1].split(",")
-        else:
+        if (names := cells.list_items(text)) is None:
             names = re.split(delimiter, text)
         given = (n.strip() for n in names if not is_unknown(n) and name_key(n) != "none")
         return TAG_SEPARATOR.join(map(renamed, given))

@@ -3,6 +3,8 @@ import zipfile
 from xml.sax.saxutils import escape
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -78,6 +80,10 @@ SAVED = {
         notes=[["Exported in March"]],
         data=[["Export"], [], ["image", "dx", "age"], ["007", "Behçet", 45], ["010", "nevus"]],
     ),
+    "json lines": '{"image": "007", "dx": "Beh\\u00e7et", "age": 45}\n\n'
+    '{"image": "010", "dx": "nevus"}',
+    "json list": '[{"image": "007", "more": {"dx": "Behçet", "age": 45}},\n'
+    '{"image": "010", "more": {"dx": "nevus", "age": null}}]',
     "parquet": pd.DataFrame(
         {"image": ["007", "010"], "dx": ["Behçet", "nevus"], "age": [45.0, None]}
     ).to_parquet(),
@@ -142,6 +148,8 @@ def test_a_folder_of_tables_is_one_table(tmp_path):
         ("image,dx\na,Melanoma, NOS\n", "row 2: more cells"),
         ("image,dx\n" + "a,nv\n" * 99 + "b,Melanoma, NOS\n", "row 101: more cells"),
         ('image,dx\na,"nv\nb,mel\n', "stray quote"),
+        ('{"image": "a"}\n{"image": "b",}\n', "line 2: this is not JSON"),
+        ('[{"image": "a"}, 3]', "JSON, but no table"),
         ("image,dx,dx\na,nv,mel\n", "two columns named 'dx'"),
         (b"\xff\xd8\xff\xe0\x00\x10JFIF\x00", "no CSV"),
         (b"PK\x03\x04 cut short", "no readable workbook"),
@@ -155,12 +163,60 @@ def test_a_bad_table_is_refused_with_its_name_and_the_cause(tmp_path, data, mess
         read(tmp_path, data)
 
 
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ['a,nv,"5 mm', "b,mel,", 'c,nv,grew 1"'],
+        ['a,nv,"5 mm', 'c,nv,grew 1"'],
+        ['a,"5 mm,x', "b,mel", 'c,nv,grew 1"'],
+        ['a,nv,"5 mm', 'b,mel,"red, flat"'],
+        ['a,nv,"5 mm', 'b,mel,1" wide'],
+        ['a,"nv,5 mm'],
+    ],
+)
+def test_a_stray_quote_that_would_swallow_rows_is_refused_by_its_line(tmp_path, rows, ending):
+    with pytest.raises(UserError, match=r"t\.csv, line 3: a stray quote at '\"(5 mm|nv)"):
+        read(tmp_path, ending.join(["image,dx,note", 'y,nv,"fine"', *rows]))
+
+
+def test_notes_of_several_lines_and_inch_marks_are_no_stray_quotes(tmp_path):
+    note = "1,5 mm\nred, flat, scaly\nseen again"
+    table = read(tmp_path, f'image,dx,note\na,nv,"{note}"\nb,mel,1" wide\nc,nv,grew 2"\n')
+    assert table["note"].tolist() == [note, '1" wide', 'grew 2"']
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [["ISIC_0000000", "benign"], ["ISIC_0000001", "malignant"]],
+        [["3", "0.0"], ["12", "1.0"]],
+        [["TRAIN", "photos/a.jpg", "acne"]],
+        [["first", "acne"], ["second", "pinta"], ["third", "acne"]],
+    ],
+)
+def test_a_table_without_a_header_keeps_its_first_row(tmp_path, rows):
+    for data in ("\n".join(map(",".join, rows)), workbook(data=rows)):
+        table = read(tmp_path, data)
+        assert (cells(table), table.columns[0], table.index[0]) == (rows, "column 1", 1)
+
+
+def test_a_hugging_face_parquet_gives_paths_and_class_names(tmp_path):
+    photos = [{"bytes": b"1", "path": "a.jpg"}, {"bytes": b"2", "path": "b.jpg"}]
+    about = '{"info": {"features": {"label": {"names": ["nv", "mel"], "_type": "ClassLabel"}}}}'
+    table = pa.table({"image": photos, "label": [1, -1]}, metadata={"huggingface": about})
+    pq.write_table(table, tmp_path / "t.parquet")
+    assert cells(read_table(tmp_path / "t.parquet")) == [["a.jpg", "mel"], ["b.jpg", None]]
+
+
 def test_a_missing_table_is_named(tmp_path):
     with pytest.raises(UserError, match=r"gone\.csv does not exist"):
         read_table(tmp_path / "gone.csv")
 
 
 cell_text = st.text('ab0 ,;"\t|\né黑', min_size=1).map(str.strip).filter(bool)
+# A cell that holds whole rows cannot be told from a stray quote.
+cell_text = cell_text.filter(lambda text: "\n" not in text or not set(text) & set(",;\t"))
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
