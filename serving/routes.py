@@ -32,6 +32,11 @@ PROBLEMS = {
     503: "Warming up, overloaded, or the model or index is out of reach. Wait `Retry-After` s.",
 }
 
+# The form's fields, by what they are for.
+_FOR_DIAGNOSIS = {"age", "sex", "site", "views"}
+_FOR_HEATMAP = _FOR_DIAGNOSIS | {"target"}
+_FOR_SEARCH = {"k", "where", "lesion_id", "patient_id"}
+
 
 async def _service(request: Request) -> Service:
     return request.app.state.service
@@ -64,14 +69,14 @@ async def classify(form: Form, service: Served) -> schemas.Classification:
     """The diagnosis and tags of one photo."""
     require_head(service.spec)
     answer = await service.answer(await _question(form, service))
-    return schemas.Classification(**_predicted(answer))
+    return schemas.Classification(**_predicted(answer, form, _FOR_DIAGNOSIS))
 
 
 @router.post("/embed")
 async def embed(form: Form, service: Served) -> schemas.Embedding:
     """The photo's features, the same as in batch results."""
     answer = await service.answer(Question(await form.image.read(), views=1), is_diagnosis=False)
-    return schemas.Embedding(**_predicted(answer))
+    return schemas.Embedding(**_predicted(answer, form, set()))
 
 
 @router.post("/similar")
@@ -84,15 +89,17 @@ async def similar(form: Form, service: Served) -> schemas.Similar:
     found = await _found(form, question, answer, service)
     if found["index"] is None:
         raise unavailable("The index cannot be used at present. The service's log says why.", 5)
-    return schemas.Similar(**_predicted(answer), **found)
+    return schemas.Similar(**_predicted(answer, form, _FOR_SEARCH), **found)
 
 
 @router.post("/explain", response_class=Response, responses={200: {"content": {"image/png": {}}}})
 async def explain(form: Form, service: Served) -> Response:
-    """The heat map over the photo, as PNG."""
+    """The heat map over the photo, as PNG. The header `Dermray-Unused` lists unused fields."""
     require_head(service.spec)
     answer = await service.answer(await _question(form, service, "overlay"))
-    return Response(answer.heatmap, media_type="image/png")
+    unused = ", ".join(_unused(answer, form, _FOR_HEATMAP))
+    headers = {"Dermray-Unused": unused} if unused else None
+    return Response(answer.heatmap, media_type="image/png", headers=headers)
 
 
 @router.post("/analyze")
@@ -100,9 +107,11 @@ async def analyze(form: Form, service: Served) -> schemas.Analysis:
     """All of the above from one pass through the network. What the service lacks is left empty."""
     question = await _question(form, service, "layers")
     answer = await service.answer(question, is_diagnosis=service.spec.predicts)
+    found = await _found(form, question, answer, service)
+    used = _FOR_HEATMAP if service.spec.predicts else set()
     return schemas.Analysis(
-        **_predicted(answer),
-        **await _found(form, question, answer, service),
+        **_predicted(answer, form, used | _FOR_SEARCH if found["index"] else used),
+        **found,
         target=answer.target,
         heatmap=schemas.data_url("png", answer.heatmap),
         photo=schemas.data_url("jpeg", answer.photo),
@@ -143,8 +152,14 @@ async def _question(
     return Question(await form.image.read(), patient, views, form.target or None, drawing)
 
 
-def _predicted(answer: Answer) -> dict[str, Any]:
-    return vars(answer.prediction) | {"embedding": answer.prediction.embedding.tolist()}
+def _predicted(answer: Answer, form: schemas.Upload, used: set[str]) -> dict[str, Any]:
+    embedding, unused = answer.prediction.embedding.tolist(), _unused(answer, form, used)
+    return vars(answer.prediction) | {"embedding": embedding, "unused": unused}
+
+
+def _unused(answer: Answer, form: schemas.Upload, used: set[str]) -> list[str]:
+    """What was given, and either the route or the model has no use for."""
+    return [name for name in form.given() if name not in used or name in answer.prediction.unused]
 
 
 async def _found(

@@ -1,11 +1,12 @@
 """What the routes take and give. OpenAPI and `/docs` are made from these."""
 
 from base64 import b64encode
-from typing import Annotated, Any
+from typing import Annotated, Any, get_type_hints
 
 from fastapi import UploadFile
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, create_model
 
+from dermray.model.prediction import Prediction
 from dermray.model.views import MAX_VIEWS
 from dermray.retrieval.neighbors import MAX_K
 
@@ -19,15 +20,11 @@ def data_url(kind: str, data: bytes | None) -> str | None:
 
 
 Word = Annotated[str, Field(max_length=200)]
-Fingerprint = Annotated[str, _about("The model's fingerprint.", "3f9a1c0b7e5d2a64")]
-Unfamiliar = Annotated[
-    bool | None, _about("Unlike the training photos: do not trust the answer.", False)
-]
 _JPEG = "data:image/jpeg;base64,/9j/4AAQ..."
 
 
 class Upload(BaseModel, extra="forbid"):  # or a misspelt `age` would quietly change the answer
-    """Every POST route takes this form, and ignores the fields that it has no use for."""
+    """Every POST route takes this form, and lists the fields that it cannot use as `unused`."""
 
     image: Annotated[UploadFile, _about("A JPEG, PNG, WebP, TIFF, BMP, HEIC or DICOM file.")]
     age: Annotated[Word, _about("In years.", "60")] = ""
@@ -46,27 +43,60 @@ class Upload(BaseModel, extra="forbid"):  # or a misspelt `age` would quietly ch
     lesion_id: Annotated[Word, _about("The photo's own lesion, left out of similar cases.")] = ""
     patient_id: Annotated[Word, _about("Its own patient, left out likewise.")] = ""
 
-
-class Classification(BaseModel):
-    label: Annotated[str | None, _about("The likeliest diagnosis, if the model has any.", "mel")]
-    confidence: Annotated[float | None, _about("Its probability.", 0.81)]
-    probabilities: Annotated[
-        dict[str, float],
-        _about(
-            "By class name. They are no patient's risk.", {"bkl": 0.04, "mel": 0.81, "nv": 0.15}
-        ),
-    ]
-    tags: Annotated[list[str], _about("Lesion tags over their threshold.", ["Plaque"])]
-    tag_confidences: Annotated[dict[str, float], _about("Of every tag.", {"Plaque": 0.72})]
-    unfamiliar: Unfamiliar
-    novelty: Annotated[float | None, _about("How unlike them. Over 1 is unfamiliar.", 0.6)]
-    views: Annotated[int, _about("Views spent.", 2)]
-    model: Fingerprint
+    def given(self) -> list[str]:
+        """The optional fields that are neither blank nor at their default."""
+        return [
+            name
+            for name, value in self.model_dump(exclude={"image"}, exclude_defaults=True).items()
+            if ("".join(value) if name == "where" else str(value)).strip()
+        ]
 
 
-class Embedding(BaseModel):
+# `Prediction` declares these fields and their types. Here each gets its words for the reference.
+_TYPES = get_type_hints(Prediction)
+_ABOUT = {
+    "label": ("The likeliest diagnosis, if the model has any.", "mel"),
+    "confidence": ("Its probability.", 0.81),
+    "probabilities": (
+        "By class name. They are no patient's risk.",
+        {"bkl": 0.04, "mel": 0.81, "nv": 0.15},
+    ),
+    "malignancy": ("The summed probability of the model's malignant classes.", 0.81),
+    "tags": ("Lesion tags over their threshold.", ["Plaque"]),
+    "tag_confidences": ("Of every tag.", {"Plaque": 0.72}),
+    "novelty": ("How unlike the training photos it is. Over 1 is unfamiliar.", 0.6),
+    "unfamiliar": ("Unlike the training photos: do not trust the answer.", False),
+    "photo_type": ("dermoscopic, clinical or other, as the model sees it.", "dermoscopic"),
+    "problems": ("Any of: blurred, too small, too dark, too bright.", ["blurred"]),
+    "outline": (
+        "The lesion's border: x and y, in shares of the upright photo's width and height.",
+        [[0.3, 0.2], [0.7, 0.4], [0.4, 0.8]],
+    ),
+    "lesion_area": ("The share of the photo inside the outline.", 0.11),
+    "width": ("Of the upright photo, in pixels.", 600),
+    "height": ("Of the upright photo, in pixels.", 450),
+    "unused": ("The fields that were given, and had no effect on this answer.", ["sex"]),
+    "views": ("Views spent.", 2),
+    "model": ("The model's fingerprint.", "3f9a1c0b7e5d2a64"),
+}
+
+
+def _part_of_prediction(*names: str) -> Any:
+    fields: Any = {name: (_TYPES[name], _about(*_ABOUT[name])) for name in names}
+    return create_model("PartOfPrediction", **fields)
+
+
+_Identified: Any = _part_of_prediction("unused", "model")
+_Checked: Any = _part_of_prediction("unfamiliar", "unused", "model")
+_Whole: Any = _part_of_prediction(*(n for n in _TYPES if n not in ("embedding", "view_features")))
+
+
+class Classification(_Whole):
+    pass
+
+
+class Embedding(_Identified):
     embedding: Annotated[list[float], _about("The centre view's features.", [0.12, -1.05, 0.33])]
-    model: Fingerprint
 
 
 class Case(BaseModel):
@@ -93,12 +123,10 @@ class Vote(BaseModel, from_attributes=True):
     counts: Annotated[dict[str, int], _about("Of neighbours.", {"mel": 3, "nv": 2})]
 
 
-class Similar(BaseModel):
+class Similar(_Checked):
     neighbors: Annotated[list[Case], _about("Nearest first, one for each lesion.")]
     vote: Annotated[Vote | None, _about("The neighbours' diagnosis, as a second opinion.")]
     index: Annotated[str | None, _about("The index's version. Null if none is usable.", "dr0195c2")]
-    unfamiliar: Unfamiliar
-    model: Fingerprint
 
 
 class Analysis(Similar, Embedding, Classification):
@@ -119,7 +147,7 @@ class IndexCard(BaseModel):
 
 
 class ModelCard(BaseModel):
-    model: Fingerprint
+    model: Annotated[str, _about(*_ABOUT["model"])]
     backend: Annotated[str | None, _about("Null until ready.", "OpenVINO on CPU at bf16")]
     photos: Annotated[str, _about("The kind of photo that it knows.", "dermoscopy images")]
     classes: Annotated[list[str], _about("Its diagnoses.", ["mel", "nv"])]

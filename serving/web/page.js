@@ -5,6 +5,11 @@ const CASES = 6;
 const LISTED = 8;
 const RETRIES = 12; // a minute of warming up
 const FILTERS = { label: "Diagnosis", confirmation: "Confirmed by", tags: "Tag", site: "Site", sex: "Sex", age: "Age" };
+const PHOTO_TYPES = {
+  dermoscopic: "This looks like a dermoscopic photo.",
+  clinical: "This looks like a clinical photo.",
+  other: "This does not look like a photo of a lesion.",
+};
 
 const $ = (id) => document.getElementById(id);
 let model, file, analysis;
@@ -21,6 +26,7 @@ function element(tag, className, ...children) {
 
 const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 const fullName = (label) => capital(Object.hasOwn(model.names, label) ? model.names[label] : label);
+const listed = (names) => new Intl.ListFormat("en-GB").format(names);
 // Rounding must not claim a certainty that no model has.
 const percent = (share) => (share < 0.01 ? "<1%" : share > 0.99 ? ">99%" : `${Math.round(100 * share)}%`);
 
@@ -157,16 +163,22 @@ async function refresh() {
 async function request() {
   const body = new FormData($("patient"));
   const given = [...body].filter(([, value]) => value.trim());
-  const about = given.map(([name, value]) => (name === "age" ? `age ${value}` : value)).join(", ");
   for (const condition of new FormData($("filters")).values()) body.append("where", condition);
   for (const entry of Object.entries({ image: file, views: VIEWS, k: CASES, target })) body.set(...entry);
-  if (isCurrent) return call("similar", { method: "POST", body }); // a search takes one view
-  return { ...(await call("analyze", { method: "POST", body })), about };
+  if (isCurrent) {
+    const { neighbors, vote, index } = await call("similar", { method: "POST", body }); // one view
+    return { neighbors, vote, index };
+  }
+  const reply = await call("analyze", { method: "POST", body });
+  const used = given.filter(([name]) => !reply.unused.includes(name));
+  const about = used.map(([name, value]) => (name === "age" ? `age ${value}` : value)).join(", ");
+  return { ...reply, about, unused: reply.unused.filter((name) => name in $("patient").elements) };
 }
 
 function show(result) {
   analysis = result;
   const isTrusted = result?.model && !result.unfamiliar;
+  const hasOutline = isTrusted && result.outline?.length;
   const hadFocus = ["choose", "another"].includes(document.activeElement.id);
   for (const [id, isShown] of Object.entries({
     drop: !result,
@@ -174,19 +186,26 @@ function show(result) {
     another: result,
     waiting: !result?.target,
     unfamiliar: result?.unfamiliar,
+    problems: result?.problems?.length,
+    unused: result?.unused?.length,
     diagnoses: isTrusted && result.label,
+    malignancy: isTrusted && result.malignancy !== null,
+    "photo-notes": result?.photo_type || hasOutline,
+    outline: hasOutline,
+    "outline-control": hasOutline,
     tagged: isTrusted && model.tags.length,
     heatmap: isTrusted && result.heatmap,
     "heat-controls": isTrusted && result.heatmap,
     similar: result?.index,
   })) {
-    $(id).hidden = !isShown;
+    $(id).toggleAttribute("hidden", !isShown); // an SVG element has no such property
   }
   $("status").textContent = "";
   if (hadFocus) $(result ? "another" : "choose").focus({ preventScroll: true });
   if (!result) return;
   showPhoto();
   if (!result.model) return;
+  showOutline();
   showFindings();
   showCases();
 }
@@ -200,7 +219,19 @@ function showPhoto() {
   $("target").value = target || analysis.label || `tag_${analysis.target}`;
 }
 
+function showOutline() {
+  const { outline, lesion_area, width, height } = analysis;
+  if (!outline) return;
+  $("outline").setAttribute("viewBox", `0 0 ${width} ${height}`);
+  $("outline").firstChild.setAttribute("points", outline.map(([x, y]) => [x * width, y * height]).join(" "));
+  $("area").textContent = `Outline: ${percent(lesion_area)} of the photo`;
+}
+
 function showFindings() {
+  $("photo-type").textContent = PHOTO_TYPES[analysis.photo_type] ?? "";
+  $("problems").textContent = `This photo is ${listed(analysis.problems)}, so the findings may be wrong. Use a better one if you can.`;
+  $("unused").textContent = `The model could not use the ${listed(analysis.unused)} that you gave.`;
+  $("malignancy").lastChild.textContent = percent(analysis.malignancy);
   if (analysis.target) $("status").textContent = analysis.about ? `Given ${analysis.about}` : "From the photo alone";
   const ranked = Object.entries(analysis.probabilities).sort((a, b) => b[1] - a[1]);
   const rows = ranked.map(([label, share]) => {

@@ -2,10 +2,12 @@
 
 import io
 import shutil
+from dataclasses import replace
 
 import pytest
 from PIL import Image
 
+from dermray.model.predictor import Predictor
 from tests.serving.conftest import BLUE, GREEN, MARKUP, serving
 from tests.spots import encoded
 
@@ -78,6 +80,38 @@ def test_the_heat_map_lies_on_the_spot_and_the_slider_fades_it(page, client):
     assert redness_of_spot() > 80
     page.get_by_label("Heat map opacity").press("Home")
     assert redness_of_spot() < 40
+
+
+def test_a_site_that_the_model_cannot_use_is_not_passed_off_as_given(page, client):
+    page.goto(client.url)
+    page.locator("#patient").get_by_label("Sex").select_option("Male")
+    page.locator("#patient").get_by_label("Site").select_option("Face")
+    upload(page, BLUE)
+    expect(page.locator("#unused")).to_have_text("The model could not use the site that you gave.")
+    expect(page.locator("#status")).to_have_text("Given male")
+    expect(page.locator("#outline")).to_be_hidden()  # this model draws none
+
+
+def test_the_page_shows_problems_type_malignancy_and_the_outline(page, client, monkeypatch):
+    predict = Predictor.predict_photo
+    found = {"problems": ["too small", "too dark"], "photo_type": "clinical", "malignancy": 0.34}
+    found |= {"outline": [(0.25, 0.5), (0.75, 0.5), (0.75, 1)], "lesion_area": 0.12}
+    monkeypatch.setattr(
+        Predictor, "predict_photo", lambda *a, **k: replace(predict(*a, **k), **found)
+    )
+    page.goto(client.url)
+    upload(page, BLUE)
+    expect(page.locator("#problems")).to_contain_text("This photo is too small and too dark")
+    expect(page.locator("#photo-type")).to_have_text("This looks like a clinical photo.")
+    expect(page.locator("#malignancy b")).to_have_text("34%")
+    frame = page.locator(".stack").bounding_box()
+    drawn = page.locator("#outline polygon").evaluate("node => node.getBoundingClientRect()")
+    zoom = min(frame["width"] / 240, frame["height"] / 180)
+    centre = frame["x"] + frame["width"] / 2, frame["y"] + frame["height"] / 2
+    expected = centre[0] - 60 * zoom, centre[1], 120 * zoom, 90 * zoom
+    assert [drawn[key] for key in ("x", "y", "width", "height")] == pytest.approx(expected, abs=3)
+    page.get_by_label("Outline: 12% of the photo").uncheck()
+    expect(page.locator("#outline")).to_be_hidden()
 
 
 def test_fields_target_and_filters_reach_the_service(page, client):

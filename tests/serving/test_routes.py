@@ -31,6 +31,35 @@ def test_classify_and_embed_give_the_predictors_answer(client, predictor):
     assert client.post("embed").json()["embedding"] == pytest.approx(expected.embedding, abs=1e-5)
 
 
+def test_classify_gives_every_field_of_a_prediction(client, predictor):
+    dark = encoded(Image.new("RGB", (300, 200), (40, 20, 20)))
+    expected, reply = (
+        predictor.predict(dark, views=1),
+        client.post("classify", dark, views=1).json(),
+    )
+    assert reply.keys() == vars(expected).keys() - {"embedding", "view_features"}
+    assert (reply["problems"], reply["width"], reply["height"]) == (["too dark"], 300, 200)
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "unused"),
+    [
+        ("classify", {"age": 60, "site": "back", "sex": " ", "where": ""}, []),
+        ("classify", {"age": 60, "site": "face", "k": 3}, ["site", "k"]),  # it knows only backs
+        ("embed", {"age": 60, "views": 3}, ["age", "views"]),
+        ("similar", {"sex": "F", "where": "sex=female"}, ["sex"]),
+        ("analyze", {"site": "face", "target": "mel", "k": 3}, ["site"]),
+    ],
+)
+def test_what_was_given_and_had_no_effect_is_reported(client, route, fields, unused):
+    assert client.post(route, **fields).json()["unused"] == unused
+
+
+def test_a_heat_map_reports_unused_fields_in_a_header(client):
+    assert client.post("explain", site="face", k=3, views=1).headers["dermray-unused"] == "site, k"
+    assert "dermray-unused" not in client.post("explain", site="back", views=1).headers
+
+
 def test_similar_gives_recorded_cases_with_thumbnails(client):
     reply = client.post("similar", k=4).json()
     assert [case["name"] for case in reply["neighbors"]] == ["Melanoma"] * 4
@@ -138,6 +167,8 @@ def test_an_embedding_model_without_an_index_serves_what_it_can(predictor):
         analysis = bare.post("analyze").json()
         assert len(analysis["embedding"]) == bare.get("/v1/model").json()["embedding_width"]
         assert (analysis["label"], analysis["heatmap"], analysis["neighbors"]) == (None, None, [])
+        unused = bare.post("analyze", age=60, where="sex=male").json()["unused"]
+        assert unused == ["age", "where"]
         for route, cause in [
             ("classify", "embeddings"),
             ("explain", "embeddings"),
