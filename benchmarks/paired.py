@@ -5,7 +5,7 @@ Two sets of answers share each resample of the lesions.
 
 import numpy as np
 
-from dermray.pipelines.evaluation.resampling import Resampler, interval, recentred
+from dermray.resampling import Resampler, interval, recentred
 
 
 class Paired:

@@ -13,11 +13,11 @@ from dermray.pipelines.evaluation import figures
 from dermray.pipelines.evaluation.figures import Estimate, Task
 from dermray.pipelines.evaluation.record import Evaluation, Subgroup
 from dermray.pipelines.evaluation.report import render_report
-from dermray.pipelines.evaluation.resampling import interval
 from dermray.pipelines.evaluation.sample import Sample, read_sample
 from dermray.pipelines.evaluation.searches import search_figures, search_sample
 from dermray.pipelines.evaluation.subgroups import subgroups
 from dermray.pipelines.outputs import check_output_of, require_rows
+from dermray.resampling import interval
 from dermray.results import Results, open_results
 from dermray.retrieval.filters import Filter, Where
 from dermray.storage.outputs import write_output

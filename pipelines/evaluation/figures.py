@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from dermray import metrics
 from dermray.metrics import Ranking, defined_mean, ratio
-from dermray.pipelines.evaluation.resampling import Interval, Resampler, interval, recentred
+from dermray.resampling import Interval, Resampler, interval, recentred
 
 SENSITIVITY = 0.95  # at which specificity for malignancy is given
 _CURVE_POINTS = 300

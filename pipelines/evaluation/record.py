@@ -11,8 +11,8 @@ from dermray.pipelines.evaluation.figures import (
     MalignancyFigures,
     TagFigures,
 )
-from dermray.pipelines.evaluation.resampling import Interval
 from dermray.pipelines.evaluation.sample import LeftOut
+from dermray.resampling import Interval
 
 _FEW_IMAGES = 10
 _MOST_LISTED = 8

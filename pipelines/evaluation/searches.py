@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 from dermray.errors import UserError
 from dermray.metrics import defined_mean, ratio
 from dermray.pipelines.evaluation.figures import Estimate, Task
-from dermray.pipelines.evaluation.resampling import Resampler
 from dermray.pipelines.evaluation.sample import Sample
+from dermray.resampling import Resampler
 from dermray.results import Results
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from dermray.pipelines.evaluation.resampling import Resampler, interval, recentred
+from dermray.resampling import Resampler, interval, recentred
 
 
 def lesions(random, count, photos):
