@@ -1,7 +1,9 @@
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
+import grimp
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -20,3 +22,9 @@ def test_the_install_gives_other_programs_no_common_name():
     code = f"from importlib.util import find_spec; print(*filter(find_spec, {names}))"
     found = subprocess.check_output([sys.executable, "-I", "-c", code], text=True)
     assert found.split() == ["dermray"]
+
+
+def test_no_module_imports_itself_by_any_route():
+    graph = grimp.build_graph("dermray", cache_dir=None)
+    imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    assert "dermray.training.fit" in TopologicalSorter(imports).static_order()  # or a CycleError

@@ -1,14 +1,13 @@
 """One worker's whole task: train, fit what the validation split decides, and test the result."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import torch
 
 from dermray.model.folder import Model
-from dermray.model.predictor import Predictor, Views
+from dermray.model.predictor import Predictor
 from dermray.model.runtimes import Runtime, choose_backend
 from dermray.model.spec import Member, ModelSpec
 from dermray.model.views import FULL_VIEWS, View, standard_views
@@ -16,21 +15,11 @@ from dermray.model.weights import pack
 from dermray.shards import ShardScorer
 from dermray.training.finishing.refitting import Embedded
 from dermray.training.finishing.rules import Embeddings, fit_rules
-from dermray.training.job import Epoch, Job, Progress, Report
+from dermray.training.job import Job, Outcome, Progress, Report
 from dermray.training.loop import Loop
 
 _GFLOPS_TO_REPAY_CONVERSION = 5000
 _TEST_IMAGES_AT_ONCE = 256
-
-
-@dataclass(frozen=True)
-class Outcome:
-    model: Model  # in memory
-    history: list[Epoch]
-    halfway: bool  # whether the weights are the mean of the best epoch's and the parent's
-    test_rows: pa.Table  # the test split as `score` would score it
-    precision: str  # of those rows
-    views: Views
 
 
 def fit(job: Job, device: torch.device, report: Report) -> Outcome | None:

@@ -4,7 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import pyarrow as pa
+
 from dermray.model.folder import Model
+from dermray.model.predictor import Views
 from dermray.storage.locations import Location
 from dermray.training.data.examples import Examples
 from dermray.training.data.photos import PhotoCache
@@ -29,6 +32,16 @@ class Epoch(NamedTuple):
     training_loss: float
     validation_loss: float
     figures: dict[str, float]  # on the validation split, at one view
+
+
+@dataclass(frozen=True)
+class Outcome:
+    model: Model  # in memory
+    history: list[Epoch]
+    halfway: bool  # whether the weights are the mean of the best epoch's and the parent's
+    test_rows: pa.Table  # the test split as `score` would score it
+    precision: str  # of those rows
+    views: Views
 
 
 class Progress(NamedTuple):

@@ -21,8 +21,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from dermray.cluster import has_cluster, plan_workers, require_visible, resources
 from dermray.errors import OutageError, UserError
-from dermray.training.fit import Outcome, fit
-from dermray.training.job import Epoch, Event, Job, Progress, Report
+from dermray.training.fit import fit
+from dermray.training.job import Epoch, Event, Job, Outcome, Progress, Report
 
 _RESTARTS = 3  # after a lost worker or node, from the last checkpoint
 _SECONDS_BETWEEN_PROGRESS = 1

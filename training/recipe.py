@@ -18,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from dermray.errors import UserError, suggestion
+from dermray.errors import UserError, no_such
 from dermray.model.backbone import has_layer_norm
 from dermray.storage.locations import Location
 
@@ -163,7 +163,7 @@ def _inherited(init: Any) -> dict[str, Any]:
 def _read(name: str | os.PathLike[str]) -> dict[str, Any]:
     file = Location.of(_SHIPPED.get(str(name), name))
     if file.entry() is None:
-        raise UserError(f"There is no recipe or file {name}. {suggestion(str(name), _SHIPPED)}")
+        raise no_such("recipe or file", str(name), _SHIPPED)
     try:
         text = file.read_bytes().decode("utf-8-sig")
         settings = json.loads(text) if file.name.endswith(".json") else tomllib.loads(text)
@@ -189,6 +189,5 @@ def _validate(name: object, settings: Mapping[str, Any]) -> Recipe:
         if key is None:
             raise UserError(f"Recipe {name}: {fault['ctx']['error']}.") from None
         if fault["type"] == "extra_forbidden":
-            hint = suggestion(key, Recipe.model_fields)
-            raise UserError(f"There is no setting {key!r}. {hint}") from None
+            raise no_such("setting", key, Recipe.model_fields) from None
         raise UserError(f"Cannot set {key} to {fault['input']!r}. {fault['msg']}.") from None

@@ -15,7 +15,7 @@ from dermray.cluster import has_cluster, ray_session, resources
 from dermray.console import counted, duration, say
 from dermray.datasets import SPLITS
 from dermray.datasets.cases import Tables
-from dermray.errors import UserError, suggestion
+from dermray.errors import UserError, require_known
 from dermray.images.sources import open_sources
 from dermray.model.backbone import ALEXNET, fetch_weights, pretrained_config
 from dermray.model.folder import CARD_FILE, Model, open_model
@@ -39,8 +39,8 @@ from dermray.training.finishing.card import (
     model_card,
     split_caveat,
 )
-from dermray.training.fit import Outcome, fit
-from dermray.training.job import Job
+from dermray.training.fit import fit
+from dermray.training.job import Job, Outcome
 from dermray.training.recipe import Recipe, resolve_recipe
 from dermray.training.run_folder import RunFolder
 
@@ -64,8 +64,7 @@ def train(
     `engine="local"` trains in this process, without Ray.
     """
     started = time.time()
-    if engine not in get_args(Engine):
-        raise UserError(f"There is no engine {engine!r}. {suggestion(engine, get_args(Engine))}")
+    require_known("engine", engine, get_args(Engine))
     sources = [sources] if isinstance(sources, str | os.PathLike) else sources
     tables, folder = tables or Tables(), RunFolder(Location.of(out))
     with ExitStack() as stack:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dermray.model.color_constancy import Gains
-from dermray.model.runtimes import Features
+from dermray.model.runtimes.features import Features
 from dermray.model.views import View
 
 

@@ -24,12 +24,12 @@ from dermray.model.prediction import Prediction, ViewFeatures
 from dermray.model.problems import find_problems
 from dermray.model.runtimes import (
     Backend,
-    Features,
     Precision,
     RuntimeName,
     choose_backend,
     usable_cores,
 )
+from dermray.model.runtimes.features import Features
 from dermray.model.stopping import is_settled
 from dermray.model.thresholds import tag_thresholds
 from dermray.model.views import FULL_VIEWS, MAX_VIEWS, View, decoding_side

@@ -17,8 +17,7 @@ from dermray.datasets import SPLITS
 from dermray.model.folder import Model
 from dermray.model.spec import ModelSpec
 from dermray.training.data.examples import UNLABELLED, Examples
-from dermray.training.fit import Outcome
-from dermray.training.job import Epoch
+from dermray.training.job import Epoch, Outcome
 from dermray.training.recipe import Recipe
 from dermray.vocabulary.diagnoses import display_name
 

@@ -3,34 +3,26 @@
 import os
 import platform
 import shutil
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
-from typing import Literal, NamedTuple, Protocol, cast, get_args
+from typing import Literal, Protocol, cast, get_args
 
 import numpy as np
 from PIL import Image
 
 from dermray.console import warn
-from dermray.errors import UserError, suggestion
+from dermray.errors import UserError, require_known
 from dermray.model.folder import Model
 from dermray.model.gpus import why_cuda_is_unusable
+from dermray.model.runtimes.features import Features, Viewer
 from dermray.model.spec import BackboneSpec
 from dermray.model.views import View
 
 RuntimeName = Literal["auto", "torch", "openvino"]
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
-
-
-class Features(NamedTuple):
-    spatial: np.ndarray  # (positions, channels), row by row over a square grid
-    embedding: np.ndarray  # (width,)
-
-
-NO_SPATIAL = np.empty((0, 0), np.float32)  # they are a megabyte a view, so come only on request
-Viewer = Callable[[Sequence[View]], list[Future[Features]]]
 
 
 class Runtime(Protocol):
@@ -121,8 +113,7 @@ def choose_backend(
         ("runtime", runtime, RuntimeName),
         ("precision", precision, Precision),
     ]:
-        if value not in get_args(kind):
-            raise UserError(f"There is no {name} {value!r}. {suggestion(value, get_args(kind))}")
+        require_known(name, value, get_args(kind))
     device = "cpu" if runtime == "openvino" else device or local_device()
     if device == "cpu" and runtime != "torch" and _converts(model, required=runtime == "openvino"):
         from dermray.model.runtimes import openvino

@@ -14,7 +14,7 @@ from PIL import Image
 
 from dermray.console import say
 from dermray.model.folder import Model
-from dermray.model.runtimes import NO_SPATIAL, Features, Viewer
+from dermray.model.runtimes.features import NO_SPATIAL, Features, Viewer
 from dermray.model.spec import BackboneSpec, fingerprint
 from dermray.model.views import View, render
 from dermray.storage.locations import Location, cache_folder

@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from dermray.model.folder import Model
-from dermray.model.runtimes import NO_SPATIAL, Features, Viewer
+from dermray.model.runtimes.features import NO_SPATIAL, Features, Viewer
 from dermray.model.runtimes.tensor_views import render_tensor, to_device
 from dermray.model.spec import BackboneSpec
 from dermray.model.views import View, render
