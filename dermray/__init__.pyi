@@ -1,6 +1,9 @@
 from .datasets.download import download as download
 from .errors import ImageError as ImageError
 from .errors import UserError as UserError
+from .images.decoding import decode as decode
+from .images.files import image_files as image_files
+from .images.sources import open_sources as open_sources
 from .model.explain import explain as explain
 from .model.heatmaps import Explanation as Explanation
 from .model.prediction import Prediction as Prediction

@@ -1,16 +1,22 @@
 """Labels from one folder for each class."""
 
 import re
+from collections import defaultdict
+from functools import lru_cache
 
 import pandas as pd
 
-from dermray.images.archives import SUFFIXES
+from dermray.images.containers import SUFFIXES
 from dermray.tables.cells import split_named
 from dermray.vocabulary import words
 from dermray.vocabulary.diagnoses import is_standard
 
-# Folders that only hold files: `images`, `HAM10000_images_part_1`, `batch 2`.
-_CONTAINER = re.compile(r"(images?|imgs?|photos|unlabell?ed)$|(^|.* )(part|batch) ?\d+$")
+# Folders that only hold files: `images`, `HAM10000_images_part_1`, `batch 2`, `shard-0007`.
+_WRAPPER = re.compile(
+    r"(images?|imgs?|photos|unlabell?ed)$|(^|.* )(part|batch|shard|chunk) ?\d+$|.*\b\d+ of \d+$"
+)
+_NUMBERED_SHARD = re.compile(r"(^|[-_])\d{4,}\.(tar|parquet)$")  # `skin-000012.tar`
+_FILLER = re.compile(r"v?\d+|of|set|data|split|input|images?|imgs?|part|batch|shard")
 _ARCHIVE = re.compile(rf"({'|'.join(map(re.escape, SUFFIXES))})(?=/|$)", re.IGNORECASE)
 
 
@@ -18,30 +24,66 @@ def read_folders(images: pd.DataFrame) -> pd.DataFrame:
     """Each image's `label` and `split`, where its folders give them.
 
     The class is the first folder in which a source's paths differ, leaving aside those named
-    train, val or test, and those above standard diagnoses, as in `north/mel`. Folders below the
-    class mean nothing. An archive is a folder too: `mel.zip` holds `mel`.
+    for a split, and those above standard diagnoses, as in `north/mel`. Folders below the class
+    mean nothing. An archive is a folder too: `mel.zip` holds `mel`.
     """
     folders = images["path"].str.replace(r"(^|/)[^/]*$", "", n=1, regex=True)
     keyed = pd.DataFrame({"source": images["source"].fillna(""), "folder": folders})
     found = keyed.drop_duplicates(ignore_index=True)
-    names = found["folder"].map(lambda folder: list(filter(_may_be_class, _parts(folder))))
+    paths = [[source, *folder.split("/")] for source, folder in found.itertuples(index=False)]
+    splits, paths = _take_splits(paths)
+    names = pd.Series([list(filter(_may_be_class, path[1:])) for path in paths], dtype=object)
     levels = names.groupby(found["source"]).agg(_class_level)
     found["label"] = list(map(_class_at, names, found["source"].map(levels)))
     # A source's only folder wraps its images, unless other sources have a class of that name.
-    alone = found["source"].map(levels) < 0
-    found["label"] = found["label"].where(found["label"].isin(found["label"][~alone]))
-    found["split"] = (found["source"] + "/" + found["folder"]).map(_split_of)
+    is_only = found["source"].map(levels) < 0
+    found["label"] = found["label"].where(found["label"].isin(found["label"][~is_only]))
+    found["split"] = splits
     joined = keyed.merge(found, how="left", on=["source", "folder"])
     return joined[["label", "split"]].astype("str")
 
 
-def _parts(folder: str) -> list[str]:
-    return _ARCHIVE.sub("", folder).split("/")
+def _take_splits(paths: list[list[str]]) -> tuple[list[str | None], list[list[str]]]:
+    """Each path's innermost split, and its folders' names without the words that gave a split.
+
+    A longer name, such as `skin_train`, gives a split only beside a folder that names another.
+    So `patch test` stays a class, and `mel_train` beside `mel_test` is the class `mel`.
+    """
+    siblings = defaultdict(set)
+    for path in paths:
+        for depth, folder in enumerate(path):
+            siblings[tuple(path[:depth])].add(_split_and_rest(folder)[0])
+    splits, names = [], []
+    for path in paths:
+        innermost, kept = None, []
+        for depth, folder in enumerate(path):
+            split, rest = _split_and_rest(folder)
+            counts = split and (not rest or len(siblings[tuple(path[:depth])] - {None}) > 1)
+            innermost = split if counts else innermost
+            name = rest if counts else _ARCHIVE.sub("", folder)
+            kept.append("" if _NUMBERED_SHARD.search(folder) else name)
+        splits.append(innermost)
+        names.append(kept)
+    return splits, names
+
+
+@lru_cache(4096)
+def _split_and_rest(folder: str) -> tuple[str | None, str]:
+    """`skin_train_part_1` is ("train", "skin"). A source's name may have several folders."""
+    name = _ARCHIVE.sub("", folder)
+    if split := next(filter(None, map(split_named, reversed(name.split("/")))), None):
+        return split, ""
+    tokens = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z0-9])(?=Train|Test|Val)", " ", name))
+    named = {split for token in tokens if (split := split_named(token))}
+    if len(named) != 1:  # `train_test_split` is neither
+        return None, name
+    place = next(place for place, token in enumerate(tokens) if split_named(token))
+    after = [token for token in tokens[place + 1 :] if not _FILLER.fullmatch(token.lower())]
+    return named.pop(), " ".join([*tokens[:place], *after])
 
 
 def _may_be_class(folder: str) -> bool:
-    is_container = _CONTAINER.match(" ".join(words(folder)))
-    return bool(folder) and not is_container and not split_named(folder)
+    return bool(folder) and not _WRAPPER.match(" ".join(words(folder)))
 
 
 def _class_level(paths: pd.Series) -> int:
@@ -63,7 +105,3 @@ def _class_level(paths: pd.Series) -> int:
 
 def _class_at(path: list[str], level: int) -> str | None:
     return path[level].strip() if -len(path) <= level < len(path) else None
-
-
-def _split_of(folder: str) -> str | None:
-    return next(filter(None, map(split_named, reversed(_parts(folder)))), None)

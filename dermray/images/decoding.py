@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
 
 from PIL import ExifTags, Image, UnidentifiedImageError
 
@@ -86,8 +85,8 @@ def from_image(image: Image.Image, short_side: int | None = None) -> Photo:
     check_pixels(*image.size)
     with _image_faults(), pixel_budget.holding(image.width * image.height):
         image.load()
-        photo = _develop(image, image.size, short_side)
-    return _bare(photo.image.copy() if photo.image is image else photo.image, photo.size)
+        photo = _as_seen(image, image.size, short_side)
+    return _without_file(photo.image.copy() if photo.image is image else photo.image, photo.size)
 
 
 def _open(data: bytes) -> Image.Image:
@@ -110,8 +109,8 @@ def _load(image: Image.Image, data: bytes, short_side: int | None, holding: Hold
         image.load()
         if is_jpeg and _ends_early(image, data, short_side):
             raise ImageError("the image is damaged or truncated (its last rows are missing)")
-        photo = _develop(image, size if is_drafted else image.size, short_side)
-    return _bare(photo.image, photo.size)
+        photo = _as_seen(image, size if is_drafted else image.size, short_side)
+    return _without_file(photo.image, photo.size)
 
 
 def _ends_early(jpeg: Image.Image, data: bytes, short_side: int | None) -> bool:
@@ -139,18 +138,20 @@ def _decode_dicom(data: bytes, short_side: int | None, holding: Holding) -> Phot
         image.getexif().clear()
         return _load(image, jpeg, short_side, holding)
     with holding(dicom.size[0] * dicom.size[1]):
-        photo = _develop(dicom.picture(), dicom.size, short_side)
-    return _bare(photo.image, photo.size)
+        photo = _as_seen(dicom.picture(), dicom.size, short_side)
+    return _without_file(photo.image, photo.size)
 
 
-def _develop(image: Image.Image, size: tuple[int, int], short_side: int | None) -> Photo:
+def _as_seen(image: Image.Image, size: tuple[int, int], short_side: int | None) -> Photo:
     """Shrinks as early as it can, so that colour and rotation cost little."""
-    turn, profile = _UPRIGHT.get(_orientation(image)), image.info.get("icc_profile")
+    turn, info = _UPRIGHT.get(_orientation(image)), image.info
     image = _opaque_8_bit(image)
     if short_side and (factor := min(image.size) // short_side) >= 2:
         image = image.reduce(factor)
-    if profile and (transform := _to_srgb(profile, image.mode)):
-        image = transform.point(image)
+    if info.get("icc_profile") or info.get("nclx_profile"):
+        from dermray.images.colours import in_srgb  # it needs numpy, which is slow to import
+
+        image = in_srgb(image, info)
     if image.mode != "RGB":
         image = image.convert("RGB")
     if turn is not None:
@@ -159,11 +160,11 @@ def _develop(image: Image.Image, size: tuple[int, int], short_side: int | None) 
     return Photo(image, (size[1], size[0]) if is_sideways else size)
 
 
-def _bare(image: Image.Image, size: tuple[int, int]) -> Photo:
+def _without_file(image: Image.Image, size: tuple[int, int]) -> Photo:
     """The same pixels without the file, and all it says about the patient, behind them."""
-    bare = image._new(image.im)  # `copy` would do, at the price of copying the pixels
-    bare.info = {}
-    return Photo(bare, size)
+    pixels = image._new(image.im)  # `copy` would do, at the price of copying them
+    pixels.info = {}
+    return Photo(pixels, size)
 
 
 def _orientation(image: Image.Image) -> int:
@@ -196,26 +197,6 @@ def _opaque_8_bit(image: Image.Image) -> Image.Image:
         page.paste(layer, mask=layer)
         return page
     return image if image.mode in ("RGB", "L", "CMYK") else image.convert("RGB")
-
-
-@lru_cache(maxsize=16)
-def _to_srgb(profile: bytes, mode: str) -> "Image.ImagePointHandler | None":
-    """The transform from an embedded profile, or None if it is sRGB already, or unusable."""
-    import numpy as np
-    from PIL import ImageCms
-
-    try:
-        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
-    except (OSError, ImageCms.PyCMSError):
-        return None
-    if mode == "RGB":
-        # sRGB goes by many names, so ask what the profile does to a grid of colours.
-        grid = (np.indices((16, 16, 16)).reshape(3, 64, 64).transpose(1, 2, 0) * 17).astype("u1")
-        moved = np.asarray(transform.apply(Image.fromarray(grid)), int) - grid
-        if np.abs(moved).mean() < 0.25:
-            return None
-    return transform
 
 
 @contextmanager

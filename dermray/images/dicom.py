@@ -12,6 +12,9 @@ from dermray.errors import ImageError, OversizeImageError
 from dermray.images.limits import MAX_BYTES, check_pixels
 
 _META_START = 144  # after the preamble, "DICM", and the element that gives the header's length
+_LOSSLESS_JPEG = (uid.JPEGLossless, uid.JPEGLosslessSV1)
+_JPEG_LS = (uid.JPEGLSLossless, uid.JPEGLSNearLossless)
+_YBR_TO_RGB = np.array([[1, 1, 1], [0, -0.344136, 1.772], [1.402, -0.714136, 0]], np.float32)
 
 
 class Dicom:
@@ -33,9 +36,7 @@ class Dicom:
 
     def picture(self) -> Image.Image:
         dataset = self._dataset
-        if self._syntax.is_compressed:
-            self._check_compression()
-        values = pixels.pixel_array(dataset, index=0)
+        values = self._values()
         low, high = 0.0, 2.0**dataset.BitsStored - 1
         if self._colours == "PALETTE COLOR":
             values = pixels.apply_color_lut(values, dataset)[..., :3]
@@ -63,13 +64,44 @@ class Dicom:
         frames = int(self._dataset.get("NumberOfFrames") or 1)
         return encaps.get_frame(self._dataset.PixelData, 0, number_of_frames=frames)
 
+    def _values(self) -> np.ndarray:
+        is_deep_jpeg = self._syntax == uid.JPEGExtended12Bit and self._dataset.BitsAllocated > 8
+        if is_deep_jpeg or self._syntax in _LOSSLESS_JPEG or self._syntax in _JPEG_LS:
+            return self._rare_jpeg()
+        if self._syntax.is_compressed:
+            self._check_compression()
+        return pixels.pixel_array(self._dataset, index=0)
+
+    def _rare_jpeg(self) -> np.ndarray:
+        """The kinds that Pillow lacks. pydicom's own plugin for them is under the GPL."""
+        import imagecodecs
+
+        dataset, frame = self._dataset, self._first_frame()
+        if not frame.rstrip(b"\0\xff").endswith(b"\xff\xd9"):  # libjpeg would fill in grey
+            raise ImageError("the image is damaged or truncated (its last rows are missing)")
+        is_colour = dataset.SamplesPerPixel == 3
+        # A frame whose own header claims another size is refused, as it does not fit.
+        shape = (dataset.Rows, dataset.Columns, *[3] * is_colour)
+        values = np.empty(shape, np.uint16 if dataset.BitsStored > 8 else np.uint8)
+        if self._syntax in _JPEG_LS:
+            values = imagecodecs.jpegls_decode(frame, out=values)
+        else:  # the file says how the colours are coded, where libjpeg would guess
+            coding = "RGB" if is_colour else None
+            values = imagecodecs.jpeg8_decode(
+                frame, colorspace=coding, outcolorspace=coding, out=values
+            )
+        if self._colours.startswith("YBR_FULL"):
+            middle = 2 ** (dataset.BitsStored - 1)
+            return (values - np.array([0, middle, middle], np.float32)) @ _YBR_TO_RGB
+        if dataset.PixelRepresentation:  # signed
+            unused = 8 * values.itemsize - dataset.BitsStored
+            return (values << unused).view(f"i{values.itemsize}") >> unused
+        return values
+
     def _check_compression(self) -> None:
         plugins = pixels.get_decoder(self._syntax).available_plugins
         if not plugins:
-            raise ImageError(
-                f"no decoder for DICOM's {self._syntax.name} is installed. "
-                "Run `pip install python-gdcm`"
-            )
+            raise ImageError(f"DICOM's {self._syntax.name} is not supported")
         if "pillow" in plugins:  # the frame's own header may claim more than the file's does
             frame = Image.open(io.BytesIO(self._first_frame()), formats=("JPEG", "JPEG2000"))
             check_pixels(*frame.size)

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dermray.console import counted, warn
+from dermray.images.files import SCHEMA
 
 _MASK_WORD = r"(?:segmentation|(?:(?:lesion|binary|gt|seg)[-_ ]?)?mask|seg|segm|gt|contour)"
 _MAP_WORD = r"(?:superpixels?|attribute_[a-z_]+|r\d+_label\d+)"  # ISIC's, and PH2's regions
@@ -88,7 +89,7 @@ def set_masks_aside(listing: pa.Table, named: Collection[str]) -> pa.Table:
         f"Set aside {counted(is_photo.count(False), 'mask or map', 'masks and maps')}, "
         f"such as {listing['path'][is_photo.index(False)]}."
     )
-    column = listing.to_struct_array().take(pa.array(mask_rows, pa.int64()))
+    column = listing.select(SCHEMA.names).to_struct_array().take(pa.array(mask_rows, pa.int64()))
     return listing.append_column("mask", column).filter(is_photo)
 
 

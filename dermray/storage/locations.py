@@ -1,6 +1,7 @@
 """One way to name, read and write files, whether they are on a disk or in S3."""
 
 import errno
+import heapq
 import os
 import shutil
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ from dermray.storage import s3
 
 if TYPE_CHECKING:
     import pyarrow.fs
+
+_SYSTEM_FOLDERS = (".", "$", "lost+found", "System Volume Information")
 
 
 class Entry(NamedTuple):
@@ -97,7 +100,7 @@ class Location:
         if not self.is_local:
             yield from map(Entry._make, s3.walk(self.url))
         elif self.is_dir():
-            yield from _walk(self.url, "", ())
+            yield from _walk(self.url)
 
     def read_bytes(self) -> bytes:
         if not self.is_local:
@@ -209,14 +212,33 @@ def disk_faults(action: str, where: object) -> Iterator[None]:
         raise StorageError(f"Cannot {action} {where}: {cause}.") from error
 
 
-def _walk(folder: str, prefix: str, above: tuple[tuple[int, int], ...]) -> Iterator[Entry]:
-    """Follows links, as data sets are often made of them, but never in a circle."""
-    subfolders = []
+def _walk(top: str) -> Iterator[Entry]:
+    """Follows links, as data sets are often made of them, but enters each folder only once.
+
+    A folder goes by its own name where it has one below `top`, and otherwise by its first link.
+    Hidden names come last, as a cache often keeps its files in a hidden folder and links to them.
+    """
+    real = Path(top).resolve()
+    entered = set(map(str, real.parents))  # a link to one of these leads round in a circle
+    waiting = [(False, False, "", str(real))]
+    while waiting:
+        is_hidden, is_linked, prefix, folder = heapq.heappop(waiting)
+        if folder in entered:
+            continue
+        entered.add(folder)
+        subfolders: list[os.DirEntry[str]] = []
+        yield from _files_in(folder, prefix, subfolders)
+        for child in subfolders:
+            # A drive's own folders, such as lost+found, are closed to users and hold no photos.
+            if child.name.startswith(_SYSTEM_FOLDERS) and not os.access(child.path, os.R_OK):
+                continue
+            rank = is_hidden or child.name.startswith("."), is_linked or child.is_symlink()
+            target = os.path.realpath(child.path) if child.is_symlink() else child.path
+            heapq.heappush(waiting, (*rank, f"{prefix}{child.name}/", target))
+
+
+def _files_in(folder: str, prefix: str, subfolders: "list[os.DirEntry[str]]") -> Iterator[Entry]:
     with suppress(FileNotFoundError), disk_faults("list", folder), os.scandir(folder) as children:
-        stat = Path(folder).stat()
-        identity = (stat.st_dev, stat.st_ino)
-        if identity in above:
-            return
         for child in children:
             try:
                 if child.is_dir():
@@ -228,8 +250,3 @@ def _walk(folder: str, prefix: str, above: tuple[tuple[int, int], ...]) -> Itera
                     yield Entry(prefix + child.name, 0, "")
                 elif os.path.lexists(child.path) or not os.access(folder, os.X_OK):
                     raise
-    for child in subfolders:
-        # A drive's own folders, such as lost+found, are closed to users and hold nothing of theirs.
-        is_system = child.name.startswith((".", "$", "lost+found", "System Volume Information"))
-        if not is_system or os.access(child.path, os.R_OK):
-            yield from _walk(child.path, f"{prefix}{child.name}/", (*above, identity))

@@ -255,7 +255,7 @@ def test_a_changed_byte_gives_a_picture_or_an_image_error(format, position, valu
 
 
 def test_threads_wait_while_too_many_pixels_are_being_decoded(monkeypatch):
-    develop, at_work, crowds = decoding._develop, set(), []
+    develop, at_work, crowds = decoding._as_seen, set(), []
 
     def slowly(*arguments):
         at_work.add(threading.get_ident())
@@ -265,7 +265,30 @@ def test_threads_wait_while_too_many_pixels_are_being_decoded(monkeypatch):
         return develop(*arguments)
 
     budget = decoding._PixelBudget(2 * 96 * 64)
-    monkeypatch.setattr(decoding, "_develop", slowly)
+    monkeypatch.setattr(decoding, "_as_seen", slowly)
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda data: decode(data, None, budget.holding), [saved(PICTURE)] * 6))
     assert max(crowds) == 2
+
+
+@pytest.mark.parametrize(
+    ("primaries", "transfer", "stored", "seen"),
+    [
+        (1, 13, (200, 120, 90), (200, 120, 90)),
+        (12, 13, (234, 51, 35), (255, 0, 0)),  # sRGB's red in Display P3, from CSS Color 4
+        (1, 8, (128, 128, 128), (188, 188, 188)),
+        (9, 16, (97, 97, 97), (100, 100, 100)),  # ITU-R BT.2408's grey card: 38%, 26 nits
+        (9, 18, (97, 97, 97), (100, 100, 100)),
+    ],
+)
+def test_a_heics_colour_codes_are_applied(primaries, transfer, stored, seen):
+    codes = {"color_primaries": primaries, "transfer_characteristics": transfer}
+    data = saved(np.full((64, 96, 3), stored, np.uint8), "HEIF", **codes)
+    assert_shows(decode(data), seen, tolerance=4)
+
+
+@pytest.mark.parametrize("size", [(1, 65_536), (65_536, 1)])
+def test_a_side_past_the_limit_is_refused(size):
+    with pytest.raises(ImageError, match="65,535 pixels a side"):
+        decode(saved(np.zeros(size, np.uint8), "PNG"))
+    assert decode(saved(np.zeros((1, 65_535), np.uint8), "PNG")).size == (65_535, 1)

@@ -1,7 +1,9 @@
 import io
+from functools import partial
 
 import numpy as np
 import pytest
+from imagecodecs import jpeg8_encode, jpegls_encode
 from pydicom import Dataset, encaps, uid
 
 from dermray.errors import ImageError
@@ -99,3 +101,36 @@ def test_a_truncated_or_oversized_file_is_an_error(monkeypatch):
     monkeypatch.setattr(dicom, "MAX_BYTES", 10_000)
     with pytest.raises(ImageError, match="unpacks to over the limit"):
         decode(encoded(dataset(), uid.DeflatedExplicitVRLittleEndian))
+
+
+def with_frame(values, frame, syntax, colours="MONOCHROME2", bits=12, **elements):
+    made = dataset(values, "RGB" if values.ndim == 3 else colours, bits, **elements)
+    made.PhotometricInterpretation = colours
+    made.PixelData = encaps.encapsulate([bytes(frame)])
+    return encoded(made, syntax)
+
+
+@pytest.mark.parametrize(
+    ("syntax", "encode"),
+    [
+        (uid.JPEGExtended12Bit, partial(jpeg8_encode, level=98, bitspersample=12)),
+        (uid.JPEGLosslessSV1, partial(jpeg8_encode, lossless=True, bitspersample=12)),
+        (uid.JPEGLSLossless, jpegls_encode),
+    ],
+)
+def test_12_bit_and_lossless_jpeg_are_read(syntax, encode):
+    grey = quarters([0, 1000, 2000, 3000], "u2")
+    seen = np.reshape([0, 85, 170, 255], (2, 2, 1))
+    assert_shows(decode(with_frame(grey, encode(grey), syntax)), seen, tolerance=1)
+    signed = encode((grey - 1500) % 4096)
+    if syntax != uid.JPEGExtended12Bit:
+        assert_shows(
+            decode(with_frame(grey.astype("i2") - 1500, signed, syntax)), seen, tolerance=0
+        )
+
+    colour = (PICTURE * (4095 / 255)).round().astype("u2")
+    coding = "YBR_FULL_422" if syntax == uid.JPEGExtended12Bit else "RGB"
+    assert_shows(decode(with_frame(colour, encode(colour), syntax, coding)))
+    for frame in (encode(grey)[:-20], encode(np.tile(grey, (3, 3)))):
+        with pytest.raises(ImageError, match="damaged"):
+            decode(with_frame(grey, frame, syntax))

@@ -1,9 +1,15 @@
+import gzip
 import io
+import itertools
 import os
 import pickle
 import random
+import subprocess
+import sys
 import tarfile
+import tempfile
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 
@@ -118,9 +124,71 @@ def test_sources_get_short_distinct_names(tmp_path):
     assert listed([*folders, folders[0]], "source") == names
 
 
-def test_dermrays_own_output_is_no_input(tmp_path):
-    fill(tmp_path, {"a.jpg": b"a", "out/_lock": b"", "out/_heatmaps/a.png": b"heat"})
-    assert read_all(tmp_path) == {"a.jpg": b"a"}
+def test_dermrays_own_output_is_no_input_but_another_programs_folder_is(place):
+    ours = {
+        "_manifest.json": b'{"format": "dermray-results", "version": 1}',
+        "_heatmaps/a.png": b"",
+    }
+    fill(place / "out", ours)
+    fill(place, {"a/_manifest.json": b'{"n": 1}', "a/a.jpg": b"a", "b/_lock": b"", "b/b.jpg": b"b"})
+    assert read_all(place) == {"a/a.jpg": b"a", "b/b.jpg": b"b"}
+
+
+def test_folders_that_link_to_each_other_give_each_photo_once(tmp_path):
+    source = fill(tmp_path / "set", {f"{name}/1.jpg": name.encode() for name in ("a", "b", ".c")})
+    fill(tmp_path, {"share/1.jpg": b"shared", "stranger.jpg": b""})
+    for folder, target in itertools.permutations(("a", "b", ".c"), 2):
+        (source / folder / f"to_{target}").symlink_to(source / target)
+    for name, target in {"x": "../share", "y": "../share", "up": "..", "away": "../gone"}.items():
+        (source / name).symlink_to(target)
+    assert read_all(source) == {
+        "a/1.jpg": b"a",
+        "a/to_.c/1.jpg": b".c",
+        "away": "the file does not exist",
+        "b/1.jpg": b"b",
+        "x/1.jpg": b"shared",
+    }
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+@pytest.mark.parametrize(("name", "pack"), [("a.zip", zipped), ("a.tar", tarred)])
+def test_two_members_of_one_name_are_both_read(tmp_path, name, pack):
+    twins = SimpleNamespace(items=lambda: [("a.jpg", b"1"), ("b.jpg", b"2"), ("a.jpg", b"3")])
+    fill(tmp_path, {name: pack(twins)})
+    assert read_all(tmp_path / name) == {"a.jpg#1": b"1", "b.jpg": b"2", "a.jpg#2": b"3"}
+    assert listed([tmp_path / name], "image_id") == ["a", "b", "a"]
+
+
+@pytest.mark.parametrize("name", ["{}.jpg", "{}.txt"])
+def test_a_small_tar_that_would_fill_the_disk_is_refused(tmp_path, name):
+    """Gzip streams can be joined, so 4 GB of zeros takes no time to make."""
+    header = tarfile.TarInfo()
+    header.size, zeros = 2**23, gzip.compress(bytes(2**23))
+    with (tmp_path / "a.tar.gz").open("wb") as file:
+        for number in range(500):
+            header.name = name.format(number)
+            file.write(gzip.compress(header.tobuf()) + zeros)
+    with pytest.raises(UserError, match="could fill the disk"):
+        read_all(tmp_path / "a.tar.gz")
+
+
+def test_a_killed_run_leaves_no_unpacked_photo(tmp_path, monkeypatch):
+    scratch = tmp_path / "tmp"
+    scratch.mkdir()
+    source = fill(tmp_path, {"a.tgz": tarred({"a.jpg": b"photo"}, "gz")}) / "a.tgz"
+    code = (
+        "import os, sys, dermray\nwith dermray.open_sources(sys.argv[1:]): os.kill(os.getpid(), 9)"
+    )
+    run = subprocess.run([sys.executable, "-c", code, source], env=os.environ | {"TMPDIR": scratch})
+    assert run.returncode == -9
+    if sys.platform == "linux":
+        assert not [path for path in scratch.rglob("*") if path.is_file()]
+
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    with open_sources([source]) as running:
+        read_all(source)
+        assert image_files(running)[0].read() == b"photo"
+    assert not list(scratch.iterdir())
 
 
 def test_a_name_that_is_not_utf8_is_still_read(tmp_path):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
+from threadpoolctl import threadpool_limits
 
 from dermray.console import progress
 from dermray.images.copies import alignment, keypoints
@@ -33,7 +34,8 @@ class Copies(NamedTuple):
 
 def find_copies(thumbnails: Iterable[bytes], count: int) -> Copies:
     """Group `count` photos with their resized, recompressed, flipped, turned or cropped copies."""
-    with progress("Looking for copies", 2 * count, unit=None) as advance:
+    # The matrices are small, so further threads would only wait for each other.
+    with threadpool_limits(1, "blas"), progress("Looking for copies", 2 * count, None) as advance:
         with tempfile.TemporaryFile() as file:  # it has no name, and need not fit in memory
             miniatures = np.asarray(np.memmap(file, np.uint8, "w+", shape=(count + 1, SIDE, SIDE)))
         spots = np.zeros((count, keypoints.COUNT), keypoints.KEYPOINT)

@@ -2,7 +2,9 @@
 
 import bz2
 import errno
+import gzip
 import lzma
+import os
 import posixpath
 import struct
 import tarfile
@@ -11,64 +13,53 @@ import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any
 
 from dermray.errors import ImageError
-from dermray.images.limits import MAX_BYTES
+from dermray.images.containers import RAW, Member, sidecars
+from dermray.images.containers.scratch import Scratch
+from dermray.images.limits import MAX_BYTES, check_unpacked
 from dermray.storage.locations import Location, disk_faults
-
-RAW = -1  # in place of a zip method: the bytes at the offset are the file
-SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
 
 _ZIP_HEADER = struct.Struct("<4s22xHH")  # signature, ..., length of the name, of the extra field
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
-_COMPRESSED_STARTS = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
+_DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip, b"BZh": bz2, b"\xfd7zXZ": lzma}
+_BYTES_A_HEADER = 4096  # what a member counts for beyond its content, as on a disk
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, OSError)
-
-
-class Member(NamedTuple):
-    name: str
-    size: int
-    version: str
-    file: str  # the archive, or the scratch file that it was unpacked to
-    file_version: str | None
-    offset: int
-    length: int
-    method: int
-    fault: str | None = None
 
 
 @dataclass(frozen=True)
 class Archive:
     location: Location
     version: str
+    wanted: Callable[[str], bool]
+    sidecars: sidecars.Sidecars  # gets those of a tar
 
-    def members(self, wanted: Callable[[str], bool], scratch: Path) -> Iterator[Member]:
+    def members(self, scratch: Scratch) -> Iterator[Member]:
         """The wanted members, in file order. At damage it raises ImageError, having yielded
         those before it. A compressed tar has no offsets, so it is unpacked into `scratch`."""
         with self.location.open() as file, disk_faults("read", self.location):
             start = file.read(6)
             file.seek(0)
             try:
-                if start.startswith(_COMPRESSED_STARTS):
-                    yield from self._unpack_tar(file, wanted, scratch)
+                if codecs := [c for magic, c in _DECOMPRESSORS.items() if start.startswith(magic)]:
+                    yield from self._unpack_tar(_Unpacking(file, codecs[0]), scratch)
                 elif start.startswith(b"PK\x03\x04") or self.location.name.lower().endswith(".zip"):
-                    yield from self._zip_members(file, wanted)
+                    yield from self._zip_members(file)
                 else:
-                    yield from self._tar_members(file, wanted)
+                    yield from self._tar_members(file)
             except (*_DAMAGE, ValueError, NotImplementedError) as error:
                 if getattr(error, "errno", None) not in (None, errno.EINVAL):
                     raise  # the disk's fault, not the archive's
                 raise ImageError(f"the archive is damaged or truncated ({error})") from error
 
-    def _zip_members(self, file: IO[bytes], wanted: Callable[[str], bool]) -> Iterator[Member]:
+    def _zip_members(self, file: IO[bytes]) -> Iterator[Member]:
         with zipfile.ZipFile(file) as archive:
             infos = sorted(archive.infolist(), key=lambda info: info.header_offset)
             starts = [*(info.header_offset for info in infos), archive.start_dir]
         for info, (start, end) in zip(infos, pairwise(starts), strict=True):
             name = _zip_name(info)
-            if name.endswith("/") or not wanted(name := _tidy(name)):
+            if name.endswith("/") or not self.wanted(name := _tidy(name)):
                 continue
             fault = None
             if info.flag_bits & _ENCRYPTED:
@@ -80,32 +71,82 @@ class Archive:
             where = (self.location.url, self.version, start, length, info.compress_type)
             yield Member(name, info.file_size, f"{info.CRC:08x}", *where, fault)
 
-    def _tar_members(self, file: IO[bytes], wanted: Callable[[str], bool]) -> Iterator[Member]:
+    def _tar_members(self, file: IO[bytes]) -> Iterator[Member]:
         def in_place(name: str, info: tarfile.TarInfo) -> Member:
             # A tar has no checksums, and its dates may all be zero: only its own version tells.
             where = (self.location.url, self.version, info.offset_data, info.size, RAW)
             return Member(name, info.size, self.version, *where)
 
         with tarfile.open(fileobj=file, mode="r:") as archive:
-            yield from _tar_files(archive, wanted, in_place)
+            yield from self._tar_files(archive, in_place)
 
-    def _unpack_tar(
-        self, file: IO[bytes], wanted: Callable[[str], bool], scratch: Path
-    ) -> Iterator[Member]:
+    def _unpack_tar(self, stream: "_Unpacking", scratch: Scratch) -> Iterator[Member]:
         def unpacked(name: str, info: tarfile.TarInfo) -> Member:
-            content = archive.extractfile(info) if info.size <= MAX_BYTES else None
-            data = content.read() if content else b""
-            with disk_faults("write", f"{scratch} (TMPDIR sets the place)"):
-                offset = copy.tell()
-                copy.write(data)
-                copy.flush()
+            # A sparse member's holes are not in the stream, but would be written out.
+            stream.count(_BYTES_A_HEADER + info.size * info.issparse())
+            data = _content(archive, info, MAX_BYTES)
+            path, offset = scratch.append(data)
             version = f"{zlib.crc32(data):08x}"
-            return Member(name, info.size, version, str(scratch), None, offset, len(data), RAW)
+            return Member(name, info.size, version, path, None, offset, len(data), RAW)
 
-        with tarfile.open(fileobj=file, mode="r:*") as archive, scratch.open("wb") as copy:
-            yield from _tar_files(archive, wanted, unpacked)
-            while archive.fileobj.read(2**20):  # the checksum is tested only at the very end
+        with tarfile.open(fileobj=stream, mode="r:") as archive:  # type: ignore[call-overload]
+            yield from self._tar_files(archive, unpacked)
+            while stream.read(2**20):  # the checksum is tested only at the very end
                 pass
+
+    def _tar_files(
+        self, archive: tarfile.TarFile, locate: Callable[[str, tarfile.TarInfo], Member]
+    ) -> Iterator[Member]:
+        found: dict[str, Member] = {}
+        links: dict[str, str] = {}
+        while info := archive.next():
+            archive.members.clear()  # type: ignore[attr-defined]
+            if not self.wanted(name := _tidy(info.name)):
+                if info.isfile() and sidecars.is_sidecar(name) and info.size <= sidecars.MAX_BYTES:
+                    self.sidecars.add(name, _content(archive, info, sidecars.MAX_BYTES))
+            elif info.islnk() or info.issym():  # a file's second name is a link to the first
+                folder = posixpath.dirname(name) if info.issym() else ""
+                links[name] = _tidy(posixpath.join(folder, info.linkname))
+            elif info.isfile():
+                found[name] = locate(name, info)
+                yield found[name]
+        for name, target in links.items():
+            fault = f"it links to {target}, not in the tar"
+            broken = Member(name, 0, "", "", None, 0, 0, RAW, fault)
+            if name != target:  # tar writes such a link when it is given one file twice
+                yield found.get(target, broken)._replace(name=name)
+        # tarfile takes a cut or a garbled header for the end. A real end is a block of zeros.
+        if archive.fileobj.tell() != archive.offset + tarfile.BLOCKSIZE or any(
+            archive.fileobj.read(tarfile.BLOCKSIZE)
+        ):
+            raise tarfile.ReadError("it ends too early")
+
+
+class _Unpacking:
+    """A compressed file's content, which refuses to be read or skipped past the limit."""
+
+    def __init__(self, file: IO[bytes], codec: Any) -> None:
+        self._packed = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        self._stream, self._extra = codec.open(file), 0
+        self.tell = self._stream.tell
+
+    def read(self, size: int) -> bytes:
+        check_unpacked(self.tell() + size + self._extra, self._packed)
+        return self._stream.read(size)
+
+    def seek(self, position: int) -> int:
+        check_unpacked(position + self._extra, self._packed)
+        return self._stream.seek(position)
+
+    def count(self, size: int) -> None:
+        self._extra += size
+        self.read(0)
+
+
+def _content(archive: tarfile.TarFile, info: tarfile.TarInfo, most: int) -> bytes:
+    content = archive.extractfile(info) if info.size <= most else None
+    return content.read() if content else b""
 
 
 def unzip(stored: bytes, method: int, size: int, crc: str) -> bytes:
@@ -131,33 +172,6 @@ def unzip(stored: bytes, method: int, size: int, crc: str) -> bytes:
     if signature != b"PK\x03\x04" or len(data) != size or f"{zlib.crc32(data):08x}" != crc:
         raise ImageError("the file is damaged inside its zip (its checksum is wrong)")
     return data
-
-
-def _tar_files(
-    archive: tarfile.TarFile,
-    wanted: Callable[[str], bool],
-    locate: Callable[[str, tarfile.TarInfo], Member],
-) -> Iterator[Member]:
-    found: dict[str, Member] = {}
-    links: dict[str, str] = {}
-    while info := archive.next():
-        archive.members.clear()  # type: ignore[attr-defined]
-        if not wanted(name := _tidy(info.name)):
-            continue
-        if info.islnk() or info.issym():  # tar stores a file's second name as a link to the first
-            folder = posixpath.dirname(name) if info.issym() else ""
-            links[name] = _tidy(posixpath.join(folder, info.linkname))
-        elif info.isfile():
-            found[name] = locate(name, info)
-            yield found[name]
-    for name, target in links.items():
-        broken = Member(name, 0, "", "", None, 0, 0, RAW, f"it links to {target}, not in the tar")
-        yield found.get(target, broken)._replace(name=name)
-    # tarfile takes a cut or a garbled header for the end. A real end is a block of zeros.
-    if archive.fileobj.tell() != archive.offset + tarfile.BLOCKSIZE or any(
-        archive.fileobj.read(tarfile.BLOCKSIZE)
-    ):
-        raise tarfile.ReadError("it ends too early")
 
 
 def _zip_name(info: zipfile.ZipInfo) -> str:
