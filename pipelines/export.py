@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from dermray.console import counted, say
+from dermray.console import counted, say, warn
 from dermray.errors import UserError, require_known
 from dermray.pipelines import isic
 from dermray.pipelines.outputs import check_output_of, require_rows
@@ -35,7 +35,8 @@ def export(
 
     Args:
         format: `csv` has all but `embedding`, `outline` and `phash`; `isic` is a submission.
-        year: the challenge, 2018 or 2019. By default 2019 if the model has SCC or UNK.
+        year: the challenge, 2018 or 2019. By default 2019 for a model with UNK, or with SCC
+            but no akiec.
     """
     require_known("format", format, ("csv", "isic"))
     if year is not None and (format != "isic" or year not in isic.CLASSES):
@@ -70,8 +71,9 @@ def _as_text(cells: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
 def _submission(results: Results, year: int | None) -> bytes:
     classes = pd.Series(results.spec.classes, dtype="str")
     if year is None:
-        year = 2019 if map_to_classes(classes, ["SCC", isic.UNKNOWN]).notna().any() else 2018
-    columns, homes = isic.CLASSES[year], _homes(classes, year)
+        signs = [isic.UNKNOWN] if isic.joined_in_2018(classes) else ["SCC", isic.UNKNOWN]
+        year = 2019 if map_to_classes(classes, signs).notna().any() else 2018
+    columns, destinations = isic.CLASSES[year], _destinations(classes, year)
     names = [f"prob_{name}" for name in classes]
     rows = (
         results.read(["path", "image_id", "status", "novelty", *names]).sort_by("path").to_pandas()
@@ -83,32 +85,37 @@ def _submission(results: Results, year: int | None) -> bytes:
             "Score a folder that holds just the challenge's images."
         )
     scores = rows[names].to_numpy(np.float32)
-    scores = np.column_stack([scores[:, homes == column].sum(axis=1) for column in columns])
-    if isic.UNKNOWN in columns and not (homes == isic.UNKNOWN).any():
+    scores = np.column_stack([scores[:, destinations == column].sum(axis=1) for column in columns])
+    if isic.UNKNOWN in columns and not (destinations == isic.UNKNOWN).any():
         scores = isic.with_unknown(scores[:, :-1], rows["novelty"].to_numpy())
     errors = rows["status"] != "ok"
     if failed := errors.sum():
         scores[errors] = 1 / len(columns)
-        say(f"{counted(failed, 'image')} with an error got equal probabilities, a wrong answer.")
+        warn(f"{counted(failed, 'image')} with an error got equal probabilities, a wrong answer.")
     ids = pd.Index(_as_text(pa.array(rows["image_id"], pa.string())).to_pandas(), name="image")
     # pandas writes 0 as 0.0, and the official scorer refuses a column of whole numbers.
     return pd.DataFrame(scores.clip(0, 1), ids, columns).to_csv(lineterminator="\n").encode()
 
 
-def _homes(classes: pd.Series, year: int) -> np.ndarray:
+def _destinations(classes: pd.Series, year: int) -> np.ndarray:
     """The submission's column for each of the model's classes, or "" where it has none."""
     columns = isic.CLASSES[year]
-    homes = map_to_classes(classes, columns)
+    destinations = map_to_classes(classes, columns)
     if year == 2019:  # which parts AKIEC into AK and SCC
-        homes = homes.mask(homes.isna() & map_to_classes(classes, ["AKIEC"]).notna(), "AK")
-    if homes.isna().all():
+        destinations = destinations.mask(
+            destinations.isna() & map_to_classes(classes, ["AKIEC"]).notna(), "AK"
+        )
+    if destinations.isna().all():
         raise UserError(
             f"The model has none of the classes of ISIC {year}: {', '.join(columns)}. "
             "Use --format csv, or score with a dermoscopy model."
         )
-    if homes.isna().any():
+    if destinations.isna().any():
         fate = "count as UNK" if year == 2019 else "are left out"
-        say(f"Classes that ISIC {year} lacks {fate}: {', '.join(classes[homes.isna()])}.")
-    if empty := [name for name in columns if name not in (*homes.dropna(), isic.UNKNOWN)]:
-        say(f"The model has no class for {', '.join(empty)}, so that is 0 throughout.")
-    return homes.fillna(isic.UNKNOWN if year == 2019 else "").to_numpy()
+        warn(f"Classes that ISIC {year} lacks {fate}: {', '.join(classes[destinations.isna()])}.")
+    for name, parts in isic.joined_in_2018(classes).items() if year == 2018 else ():
+        others = " and ".join(part for part in parts if part != name)
+        warn(f"ISIC 2018 has seven classes, so the model's {others} counts as AKIEC.")
+    if empty := [name for name in columns if name not in (*destinations.dropna(), isic.UNKNOWN)]:
+        warn(f"The model has no class for {', '.join(empty)}, so that is 0 throughout.")
+    return destinations.fillna(isic.UNKNOWN if year == 2019 else "").to_numpy()

@@ -1,8 +1,11 @@
 """The conventions of the ISIC leaderboard, which `evaluate` and `export` share."""
 
+from collections.abc import Iterable, Sequence
+
 import numpy as np
 
 from dermray.model.novelty import UNFAMILIAR
+from dermray.vocabulary.diagnoses import lineage
 
 CLASSES = {
     2018: ("MEL", "NV", "BCC", "AKIEC", "BKL", "DF", "VASC"),
@@ -13,6 +16,19 @@ WEIGHT_COLUMN = "score_weight"
 UNSCORED_IMAGE = "ISIC_0035068"  # the official scorer gives it no weight, whatever the truth says
 
 _FAMILIAR_CEILING = 0.01  # far below any top probability
+
+
+def has_only_2018_classes(labels: Iterable[str]) -> bool:
+    """A label that only says benign or malignant may stand beside them."""
+    terms = {lineage(label)[0] for label in labels} - {"Benign", "Malignant"}
+    return bool(terms) and terms <= {lineage(name)[0] for name in CLASSES[2018]}
+
+
+def joined_in_2018(classes: Sequence[str]) -> dict[str, list[str]]:
+    """A model's `akiec` with its `scc`, if it has both. ISIC 2018 has one class for the two."""
+    akiec = lineage("AKIEC")[0]
+    parts = [name for name in classes if akiec in lineage(name)]
+    return {name: parts for name in parts if lineage(name)[0] == akiec and len(parts) > 1}
 
 
 def with_unknown(probabilities: np.ndarray, novelty: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from dermray.cli.printing import print_table
 from dermray.console import counted, printable, say
 
 if TYPE_CHECKING:
-    from dermray.pipelines.evaluation.record import Evaluation
+    from dermray.pipelines.evaluation.record import Evaluation, Subgroup
 
 _MOST_CLASSES = 9  # of a confusion matrix that fits a terminal; ISIC 2019 has as many
 _Cell = str | int | float | tuple[float, float] | None
@@ -72,11 +72,10 @@ def _print(e: "Evaluation") -> None:
     print(f"\n{e.n:,} of {counted(e.images, 'image')}, in {groups} (patients, lesions or images)\n")
     rows: list[Sequence[_Cell]] = [headline[1:] for headline in e.headlines()]
     if e.diagnosis:
-        rows.append(("Calibration error, classes alike", e.diagnosis.calibration.error, "", ""))
-        rows.append(
-            ("Calibration error, images alike", e.diagnosis.calibration.plain_error, "", "")
-        )
-    _table(["Figure", "Value", "95% interval", "No skill"], rows)
+        calibration = e.diagnosis.calibration
+        rows.append(("Calibration error, classes alike", calibration.error, "", "", e.n))
+        rows.append(("Calibration error, images alike", calibration.plain_error, "", "", e.n))
+    _table(["Figure", "Value", "95% interval", "No skill", "Images"], rows)
     if e.diagnosis:
         classes = [((name, c.n, c.recall), c) for name, c in e.diagnosis.classes.items()]
         _table(
@@ -103,13 +102,19 @@ def _print(e: "Evaluation") -> None:
         rows = [
             (
                 *(f"{s.column}: {s.value}", s.n, s.classes or ""),
-                *(getattr(s, first.key), s.intervals.get(first.key)),
-                *(getattr(s, other.key) for other in others[:1]),
+                *(_with_count(s, first.key), s.intervals.get(first.key)),
+                *(_with_count(s, other.key) for other in others[:1]),
             )
             for s in e.subgroups
         ]
         titles = [first.title, "95% interval", *(other.title for other in others[:1])]
         _table(["Subgroup", "Images", "Classes", *titles], rows)
+
+
+def _with_count(subgroup: "Subgroup", key: str) -> str:
+    """A figure that rests on other images than the subgroup's row says has its own count."""
+    count = subgroup.counts.get(key, subgroup.n)
+    return _text(getattr(subgroup, key)) + (f" ({count:,})" if count != subgroup.n else "")
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[_Cell]]) -> None:

@@ -70,8 +70,8 @@ def one_value(text: str) -> str | None:
     if items is None and text.startswith("{"):
         try:
             weights = {str(name): float(w) for name, w in ast.literal_eval(text).items()}
-        except (ValueError, SyntaxError, TypeError, AttributeError) as error:
-            raise UserError(f"{text!r} is not understood.") from error
+        except (ValueError, SyntaxError, TypeError, AttributeError):
+            return text
         items = [name for name, weight in weights.items() if weight == max(weights.values())]
     if items is None:
         return text

@@ -76,7 +76,7 @@ def parse_site(value: object) -> str | None:
     if not (text := _text(value)):
         return None
     left = words(text)
-    for positions in ([], *_SITE_WORDS["positions"]):  # a finer site falls back to its region
+    for positions in [(), *_SITE_WORDS["positions"]]:  # a finer site falls back to its region
         left = [word for word in left if word not in positions]
         if site := _SITES.find(" ".join(left)):
             return site

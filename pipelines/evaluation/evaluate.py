@@ -70,7 +70,7 @@ def evaluate(
         from dermray.retrieval.index import open_index  # costs FAISS
 
         searches = search_sample(sample, stored, open_index(index))
-    if not (sample.diagnosis or sample.tags or searches):
+    if not (sample.diagnosis or sample.tags or searches or sample.malignancy):
         raise UserError(_why_nothing(sample, stored))
     possible = [sample.diagnosis, sample.tags, searches, sample.malignancy]
     tasks = {kind: task for kind, task in zip(_FIGURES, possible, strict=True) if task}
@@ -87,6 +87,7 @@ def evaluate(
         left_out=sample.left_out,
         missing_classes=sample.missing_classes,
         missing_tags=sample.missing_tags,
+        unknown_malignancy=sample.unknown_malignancy,
         strict_bmca=_strict_bmca(sample) if sample.unanswered else headlines.get("bmca"),
         notes=[*sample.notes, *_unfamiliar(sample, next(iter(tasks.values())))],
         subgroups=parts,
@@ -109,6 +110,7 @@ def _figures(tasks: Mapping[str, Task]) -> tuple[dict[str, Any], dict[str, Any]]
         "groups": len(pd.unique(main.groups)),
         **{key: each.values[0] for key, each in estimates.items()},
         "intervals": {key: interval(each.values) for key, each in estimates.items()},
+        "counts": {key: each.n for key, each in estimates.items()},
         "baselines": {key: each.baseline for key, each in estimates.items()},
     }, details
 
@@ -121,7 +123,7 @@ def _subgroups(
         judged[task.rows] = True
     for column, value, mask in subgroups(cases, judged, by):
         parts = {kind: part for kind, t in tasks.items() if len((part := t.within(mask)).rows)}
-        if next(iter(tasks)) in parts:
+        if parts:
             classes = len(np.unique(parts["diagnosis"].truth)) if "diagnosis" in parts else 0
             yield Subgroup(column=column, value=value, classes=classes, **_figures(parts)[0])
 

@@ -95,6 +95,7 @@ class Estimate:
 
     values: np.ndarray
     baseline: float
+    n: int  # images behind it
 
 
 def diagnosis_figures(task: Task) -> tuple[dict[str, Estimate], DiagnosisFigures]:
@@ -124,12 +125,13 @@ def diagnosis_figures(task: Task) -> tuple[dict[str, Estimate], DiagnosisFigures
             roc=_curve(exact),
         )
     shares = np.sort(sizes[0])[::-1] / sizes[0].sum()
+    n = len(truth)
     headlines = {
-        "bmca": Estimate(defined_mean(recalls), 1 / np.count_nonzero(shares)),
-        "auc": Estimate(defined_mean(np.transpose(aucs)), 0.5),
-        "top1": Estimate(resampler.mean(1.0 * (ranks == 1)), shares[0]),
-        "top5": Estimate(resampler.mean(1.0 * (ranks <= 5)), shares[:5].sum()),
-        "map": Estimate(resampler.mean(1 / ranks), shares @ (1 / np.arange(1, count + 1))),
+        "bmca": Estimate(defined_mean(recalls), 1 / np.count_nonzero(shares), n),
+        "auc": Estimate(defined_mean(np.transpose(aucs)), 0.5, n),
+        "top1": Estimate(resampler.mean(1.0 * (ranks == 1)), shares[0], n),
+        "top5": Estimate(resampler.mean(1.0 * (ranks <= 5)), shares[:5].sum(), n),
+        "map": Estimate(resampler.mean(1 / ranks), shares @ (1 / np.arange(1, count + 1)), n),
     }
     confusion = np.bincount(truth * count + answers(task), minlength=count**2)
     return headlines, DiagnosisFigures(
@@ -157,8 +159,8 @@ def malignancy_figures(task: Task) -> tuple[dict[str, Estimate], MalignancyFigur
     exact, resampled = Resampler(task.groups, task.weights).rankings(task.truth, task.scores)
     specificity = recentred(*(each.specificity_at(SENSITIVITY) for each in (exact, resampled)))
     headlines = {
-        "malignant_auc": Estimate(recentred(exact.auc(), resampled.auc()), 0.5),
-        "malignant_specificity": Estimate(specificity, 1 - SENSITIVITY),
+        "malignant_auc": Estimate(recentred(exact.auc(), resampled.auc()), 0.5, len(task.rows)),
+        "malignant_specificity": Estimate(specificity, 1 - SENSITIVITY, len(task.rows)),
     }
     figures = MalignancyFigures(n=len(task.rows), malignant=task.truth.sum(), roc=_curve(exact))
     return headlines, figures
@@ -178,17 +180,18 @@ def tag_figures(task: Task) -> tuple[dict[str, Estimate], TagFigures]:
     def as_rates(n: int, values: np.ndarray) -> TagRates:
         return TagRates(n=n, precision=values[0, 0], recall=values[1, 0], f=values[2, 0])
 
+    tagged = int(task.truth.any(axis=1).sum())
     by_frequency = np.broadcast_to(np.argsort(np.argsort(counts)), task.truth.shape)
     all_on = ratio(2 * counts, np.where(counts > 0, counts + len(task.rows), 0))
     headlines = {
         "tag_map": Estimate(
             resampler.mean(metrics.average_precisions(task.truth, task.scores)),
             metrics.mean_average_precision(task.truth, by_frequency),
+            tagged,
         ),
-        "tag_macro_f": Estimate(macro[2], float(defined_mean(all_on))),
+        "tag_macro_f": Estimate(macro[2], float(defined_mean(all_on)), len(task.rows)),
     }
     tags = dict(zip(task.names, map(as_rates, counts, rates, strict=True), strict=True))
-    tagged = int(task.truth.any(axis=1).sum())
     return headlines, TagFigures(tags=tags, macro=as_rates(len(task.rows), macro), tagged=tagged)
 
 

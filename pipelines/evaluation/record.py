@@ -1,6 +1,6 @@
 """What `evaluate` returns. `--json` prints the same."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field
 
@@ -24,12 +24,13 @@ class Headline(NamedTuple):
     value: float
     interval: Interval | None
     baseline: float
+    n: int
 
 
 class Figures(BaseModel, frozen=True):
     """The headline figures. One is None where the model or the truth does not allow it."""
 
-    n: int  # images behind the diagnosis figures, or else the tag figures, or else the searches
+    n: int  # images behind the first of these figures that there is
     groups: int  # patients, lesions or lone images among them, which the intervals resample
     bmca: Figure = Field(None, title="BMCA")
     auc: Figure = Field(None, title="Mean AUC")
@@ -44,13 +45,15 @@ class Figures(BaseModel, frozen=True):
     balanced_precision_at_5: Figure = Field(None, title="Balanced precision at 5")
     vote_bmca: Figure = Field(None, title="Neighbours' vote, BMCA")
     tag_hit_rate: Figure = Field(None, title="Neighbours sharing a tag")
+    counts: dict[str, int]  # images behind each figure
     intervals: dict[str, Interval | None]  # 95%
     baselines: dict[str, float]  # the best that a model blind to the photo gets
 
     def headlines(self) -> list[Headline]:
         """Those worth showing: not top-5, where there are no more than five classes."""
+        parts: tuple[dict[str, Any], ...] = (self.intervals, self.baselines, self.counts)
         return [
-            Headline(key, field.title, value, self.intervals[key], self.baselines[key])
+            Headline(key, field.title, value, *(part[key] for part in parts))
             for key, field in Figures.model_fields.items()
             if field.title and (value := getattr(self, key)) is not None
             if key != "top5" or self.baselines[key] < 1 - 1e-9
@@ -71,6 +74,7 @@ class Evaluation(Figures, frozen=True):
     left_out: LeftOut
     missing_classes: dict[str, int]  # images of each true class that the model lacks
     missing_tags: dict[str, int]
+    unknown_malignancy: dict[str, int]  # images of each diagnosis that malignancy figures lack
     strict_bmca: Figure  # with error rows and missing classes counted as wrong
     notes: list[str]
     diagnosis: DiagnosisFigures | None
@@ -94,6 +98,12 @@ class Evaluation(Figures, frozen=True):
                 said.append(
                     f"{kind} figures are of the {counted(part.n, 'image')} with such truth."
                 )
+        if unknown := self.unknown_malignancy:
+            said.append(
+                f"Malignancy figures leave out {counted(sum(unknown.values()), 'image')}, as it is "
+                f"not known whether these are malignant: {_listed(unknown)}. Say so in a column "
+                "`malignant`, or give them standard names with --label-map."
+            )
         if self.tags and (untagged := self.tags.macro.n - self.tags.tagged):
             said.append(
                 f"Tag MAP leaves out {counted(untagged, 'image')} with none of the model's tags."

@@ -9,15 +9,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import BaseModel, Field
 
+from dermray.model.spec import ModelSpec
 from dermray.pipelines import isic
 from dermray.pipelines.evaluation.cases import SEEN, cases_with_truth
+from dermray.pipelines.evaluation.classes import Answers
 from dermray.pipelines.evaluation.figures import Task
 from dermray.results import Results
 from dermray.retrieval.filters import Filter
+from dermray.tables.columns import listed
 from dermray.tables.options import Tables
-from dermray.vocabulary.diagnoses import is_malignant, map_to_classes, plain_name
+from dermray.vocabulary.diagnoses import map_to_classes, plain_name
 
 _TAG_LISTS = pa.list_(pa.string())
+_VERDICTS = {True: "malignant", False: "benign"}
 
 
 class LeftOut(BaseModel, frozen=True):
@@ -51,6 +55,7 @@ class Sample:
     unanswered: dict[str, float] = field(default_factory=dict)  # weights by true class
     missing_classes: dict[str, int] = field(default_factory=dict)
     missing_tags: dict[str, int] = field(default_factory=dict)
+    unknown_malignancy: dict[str, int] = field(default_factory=dict)
 
     @property
     def counted(self) -> np.ndarray:
@@ -87,8 +92,10 @@ def read_sample(results: Results, tables: Tables, where: Filter, by: Sequence[st
         reasons["no_truth"] = cases["tags"].isna()
     if results.spec.classes and cases["label"].notna().any():
         unjudged = _add_diagnoses(sample, results)
-        if sample.diagnosis or not sample.tags:
+        if sample.diagnosis or not (sample.tags or sample.malignancy):
             reasons |= unjudged
+        elif not sample.tags:
+            reasons["no_truth"] = cases["malignant"].isna()
     first = np.select(list(reasons.values()), range(len(reasons)), len(reasons))
     sample.left_out = LeftOut(**dict(zip(reasons, np.bincount(first).tolist(), strict=False)))
     return sample
@@ -102,54 +109,58 @@ def _matching(cases: pd.DataFrame, where: Filter) -> np.ndarray:
     return where.matches(pa.Table.from_pandas(cases, schema, preserve_index=False))
 
 
+def _add_malignancy(sample: Sample, spec: ModelSpec, scores: np.ndarray) -> None:
+    verdicts = {name: spec.is_malignant(name) for name in spec.classes if name != isic.UNKNOWN}
+    known = sample.cases["malignant"].notna().to_numpy()
+    truth = sample.cases["malignant"].fillna(False).to_numpy(bool)
+    has_both = len(np.unique(truth[known & sample.counted])) == 2
+    if unknown := [name for name, verdict in verdicts.items() if verdict is None]:
+        if has_both:
+            sample.notes.append(
+                "There are no malignancy figures, as the model does not record whether these "
+                f"classes are malignant: {listed(unknown, 8)}. Train it with a table that has a "
+                "column `malignant`."
+            )
+    elif len(set(verdicts.values())) == 2:
+        labels = sample.cases["label"][sample.counted & ~known]
+        sample.unknown_malignancy = labels.value_counts().to_dict()
+        if has_both:
+            columns = [bool(verdicts.get(name)) for name in spec.classes]
+            risk = scores[:, columns].sum(axis=1, dtype=float)
+            sample.malignancy = sample.task(known, (), truth, risk)
+
+
 def _add_diagnoses(sample: Sample, results: Results) -> dict[str, np.ndarray]:
     """Set the diagnosis and malignancy tasks. Gives the reasons why rows are not in the first."""
-    classes, labels = list(results.spec.classes), sample.cases["label"]
-    scores = _read_matrix(results, [f"prob_{name}" for name in classes])
-    if {is_malignant(name) for name in classes if name != isic.UNKNOWN} == {True, False}:
-        risk = scores[:, [bool(is_malignant(name)) for name in classes]].sum(axis=1, dtype=float)
-        known, malignant = (
-            part.to_numpy(bool)
-            for part in (sample.cases["malignant"].notna(), sample.cases["malignant"].fillna(False))
-        )
-        if len(np.unique(malignant[known & sample.counted])) == 2:
-            sample.malignancy = sample.task(known, (), malignant, risk)
+    spec, labels = results.spec, sample.cases["label"]
+    scores = _read_matrix(results, [f"prob_{name}" for name in spec.classes])
+    _add_malignancy(sample, spec, scores)
 
+    answers = Answers(spec, list(spec.classes), scores)
     present = labels[sample.due].dropna().drop_duplicates()
-    lacking = present[map_to_classes(present, classes).isna()].tolist()
-    widths = {label: len(parts) for label in lacking if (parts := _covered_by(label, classes))}
-    for label in sorted(widths, key=widths.__getitem__):
-        parts = _covered_by(label, classes)
-        # Where other rows of the truth tell the parts apart, merging them would flatter.
-        if not map_to_classes(present, classes).isin(parts).any():
-            merged = np.isin(classes, parts)
-            scores = np.column_stack([scores[:, ~merged], scores[:, merged].sum(axis=1)])
-            classes = [name for name in classes if name not in parts] + [label]
-            sample.notes.append(f"The class {label} is the model's {' + '.join(parts)}.")
-    if isic.UNKNOWN in lacking:
+    broader = answers.fit_to(present)
+    if isic.UNKNOWN in present[map_to_classes(present, spec.classes).isna()].tolist():
         novelty = _read_matrix(results, ["novelty"])[:, 0]
         if not np.isnan(novelty).all():
-            scores, classes = isic.with_unknown(scores, novelty), [*classes, isic.UNKNOWN]
-            sample.notes.append(
-                "The model has no class UNK, so an unfamiliar photo counts as that."
-            )
+            answers.add_unknown(novelty)
+    classes, scores = answers.classes, answers.scores
+    sample.notes += answers.notes
 
     mapped = map_to_classes(labels, classes)
+    # Whether a lesion is in a class `benign` or `malignant` is the table's to say first.
+    verdicts = sample.cases["malignant"].map(_VERDICTS).astype("str")
+    by_verdict = map_to_classes(verdicts, classes)
+    is_broad = mapped.isna() | mapped.isin(map_to_classes(pd.Series(_VERDICTS), classes).dropna())
+    mapped = mapped.mask(is_broad & verdicts.notna(), by_verdict)
     truth = pd.Index(classes).get_indexer(mapped)
     sample.diagnosis = sample.task(truth >= 0, classes, truth, scores)
-    broad = (truth < 0) & labels.isin(widths).to_numpy()
+    broad = (truth < 0) & labels.isin(broader).to_numpy()
     missing = (truth < 0) & labels.notna().to_numpy() & ~broad
     sample.missing_classes = labels[missing & sample.counted].value_counts().to_dict()
     unanswered = sample.due & (missing | ((truth >= 0) & ~sample.counted))
     weights = sample.cases["_weight"][unanswered]
     sample.unanswered = weights.groupby(mapped.fillna(labels)[unanswered]).sum().to_dict()
     return {"no_truth": labels.isna().to_numpy(), "broad_truth": broad, "missing_class": missing}
-
-
-def _covered_by(label: str, classes: Sequence[str]) -> list[str]:
-    """The classes that are kinds of this diagnosis, as AK and SCC are of AKIEC."""
-    names = pd.Series(classes, dtype="str")
-    return names[map_to_classes(names, [label]).notna()].tolist()
 
 
 def _add_tags(sample: Sample, results: Results) -> None:

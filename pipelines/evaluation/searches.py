@@ -83,15 +83,20 @@ def search_figures(task: Searches) -> tuple[dict[str, Estimate], None]:
         return defined_mean(ratio(totals[:, 1:], sizes))
 
     precisions, chance = task.scores, task.chance_precisions
+    labelled, tagged = (int((~np.isnan(each)).sum()) for each in (precisions, task.tag_hits))
+    in_classes = int((task.truth >= 0).sum())
     return {
-        "precision_at_5": Estimate(resampler.mean(precisions), resampler.mean(chance)[0]),
-        "balanced_precision_at_5": Estimate(class_mean(precisions), class_mean(chance)[0]),
+        "precision_at_5": Estimate(resampler.mean(precisions), resampler.mean(chance)[0], labelled),
+        "balanced_precision_at_5": Estimate(
+            class_mean(precisions), class_mean(chance)[0], in_classes
+        ),
         "vote_bmca": Estimate(
             class_mean(np.asarray(task.predicted) == task.truth),
             1 / max(1, int(np.count_nonzero(sizes[0]))),
+            in_classes,
         ),
         "tag_hit_rate": Estimate(
-            resampler.mean(task.tag_hits), resampler.mean(task.chance_tag_hits)[0]
+            resampler.mean(task.tag_hits), resampler.mean(task.chance_tag_hits)[0], tagged
         ),
     }, None
 

@@ -26,11 +26,15 @@ def image_ids(count):
     return [f"ISIC_{n:07}" for n in range(count)]
 
 
-def write_answers(folder, classes, probabilities, tag_scores=None, **columns):
+def write_answers(folder, classes, probabilities, tag_scores=None, malignant=None, **columns):
     """`tag_scores` is a column of confidences for each tag. Other columns replace the defaults."""
     tag_scores, ids = tag_scores or {}, image_ids(len(probabilities))
     spec = ModelSpec(
-        members=[Member(backbone=_BACKBONE)], views=[View()], classes=classes, tags=list(tag_scores)
+        members=[Member(backbone=_BACKBONE)],
+        views=[View()],
+        classes=classes,
+        tags=list(tag_scores),
+        malignant=malignant or {},
     )
     columns = {
         "path": [f"{name}.jpg" for name in columns.get("image_id", ids)],

@@ -83,6 +83,12 @@ def test_unk_rises_with_novelty_and_wins_just_for_unfamiliar_images(exported):
     assert (table.dtypes == "float64").all()  # SCC too, which is all zeros
 
 
+def test_scc_beside_akiec_counts_as_akiec_in_2018_and_that_is_said(exported, capsys):
+    table = exported(("akiec", "nv", "scc"), [[0.25, 0.25, 0.5]], format="isic")
+    assert (table["AKIEC"][0], "SCC" in table) == (0.75, False)
+    assert "the model's scc counts as AKIEC" in capsys.readouterr().err
+
+
 def test_a_models_own_unk_is_used_and_chooses_the_year(exported):
     table = exported(("nevus", "UNK"), [[0.75, 0.25]], {"novelty": [5.0]}, format="isic")
     assert (table["NV"][0], table["UNK"][0], table["SCC"][0]) == (0.75, 0.25, 0)

@@ -362,7 +362,7 @@ def test_the_command_prints_strict_json_or_a_summary(tmp_path):
     assert (printed["n"], printed["bmca"], printed["tag_map"]) == (3, 0.75, None)
     assert printed.keys() >= {"top1", "top5", "map", "auc", "tag_macro_f"}
     lines = [line.split() for line in run_dermray(*arguments).stdout.splitlines()]
-    assert ["BMCA", "0.750", "-", "0.500"] in lines
+    assert ["BMCA", "0.750", "-", "0.500", "3"] in lines
     assert ["mel", *["0.000"] * 4, "0.500", "0.500", "0.000"] in lines  # of the confusion matrix
     assert ["ward:", "[red]x", "3", "2", "0.750"] in [line[:5] for line in lines]
 
@@ -372,3 +372,68 @@ def test_a_label_cannot_steer_the_terminal(tmp_path):
     results = write_answers(tmp_path / "results", HAM, sure_of(*TWO))
     truth = write_table(tmp_path / "truth.csv", dx=["mel", "odd\x1b[2J"])
     assert "lacks: odd[2J (1)" in run_dermray("evaluate", results, "--labels", truth).stdout
+
+
+def test_milk10ks_truth_counts_every_cancer(judge):
+    codes = ["AKIEC", "BCC", "BEN_OTH", "BKL", "DF", "INF", "MAL_OTH", "MEL", "NV", "SCCKA", "VASC"]
+    truth = np.arange(220) % len(codes)
+    probabilities = np.random.default_rng(0).dirichlet(np.ones(7), len(truth))
+    found = judge(HAM, probabilities, dict(zip(codes, np.eye(11)[truth].T, strict=True)))
+    is_cancer, risk = np.isin(truth, [0, 1, 6, 7, 9]), probabilities[:, [0, 1, 4]].sum(axis=1)
+    assert found.malignant_auc == pytest.approx(sk.roc_auc_score(is_cancer, risk))
+    assert (found.counts["malignant_auc"], found.counts["bmca"]) == (220, 160)
+    assert not found.unknown_malignancy
+
+
+def test_a_diagnosis_of_unknown_malignancy_is_named_until_the_table_tells(judge, tmp_path):
+    labels = ["mel", "nv", "melanoma mimic", "melanoma mimic"]
+    found = judge(HAM, sure_of("mel", "nv", "nv", "nv"), {"dx": labels})
+    assert (found.counts["malignant_auc"], found.unknown_malignancy) == (2, {"melanoma mimic": 2})
+    assert "are malignant: melanoma mimic (2). Say so in a column" in " ".join(found.caveats())
+    told = write_table(tmp_path / "told.csv", dx=labels, malignant=[None, None, "no", "no"])
+    found = dermray.evaluate(tmp_path / "results", Tables(told))
+    assert (found.counts["malignant_auc"], found.unknown_malignancy) == (4, {})
+
+
+OWN_CLASSES = ("mel", "nv", "code 7")
+OWN_ANSWERS = [[0.1, 0.2, 0.7], [0.2, 0.7, 0.1]]
+
+
+def test_the_model_says_which_of_its_classes_are_malignant(judge):
+    stored = {"malignant": {"code 7": True}}
+    found = judge(OWN_CLASSES, OWN_ANSWERS, {"malignant": [1, 0]}, stored)
+    assert (found.malignant_auc, found.bmca) == (1, 1)
+
+
+def test_a_class_of_unknown_malignancy_is_named_and_not_taken_for_benign(judge):
+    found = judge(OWN_CLASSES, OWN_ANSWERS, {"dx": ["mel", "nv"]})
+    assert found.malignant_auc is None
+    assert "whether these classes are malignant: code 7" in " ".join(found.notes)
+
+
+def test_malignancy_is_judged_even_if_the_model_has_none_of_the_diagnoses(judge):
+    found = judge(HAM, sure_of("bcc", "df"), {"dx": ["Merkel cell carcinoma", "scar"]})
+    assert (found.n, found.malignant_auc, found.bmca) == (2, 1, None)
+    assert found.left_out.phrases() == []
+
+
+def test_a_tables_verdict_puts_any_diagnosis_in_a_benign_or_malignant_class(judge):
+    table = {"dx": ["code 7", "actinic keratosis"], "malignant": [1, 0]}
+    found = judge(("benign", "malignant"), [[0.1, 0.9], [0.9, 0.1]], table)
+    assert (found.n, found.bmca) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("labels", "top1", "is_said"), [(["AKIEC", "NV"], 1, True), (["AKIEC", "SCCKA"], 0, False)]
+)
+def test_scc_counts_as_akiec_only_against_the_seven_classes(judge, labels, top1, is_said):
+    found = judge(("akiec", "nv", "scc"), [[0.25, 0.4, 0.35], [0.1, 0.8, 0.1]], {"dx": labels})
+    assert found.top1 == top1
+    assert ("the model's scc counts as akiec" in " ".join(found.notes)) == is_said
+
+
+def test_a_subgroup_with_only_verdicts_keeps_its_malignancy_figure(judge):
+    table = {"dx": ["mel", "nv", "benign", "malignant"], "clinic": list("aabb")}
+    found = judge(HAM, sure_of("mel", "nv", "nv", "mel"), table, by=["clinic"])
+    counts = {s.value: (s.counts.get("bmca"), s.counts["malignant_auc"]) for s in found.subgroups}
+    assert counts == {"a": (2, 2), "b": (None, 2)}
