@@ -11,6 +11,8 @@ from .model.predictor import Predictor as Predictor
 from .model.predictor import load as load
 from .pipelines.audit.audit import audit as audit
 from .pipelines.audit.findings import Audit as Audit
+from .pipelines.erase import ErasureSummary as ErasureSummary
+from .pipelines.erase import erase as erase
 from .pipelines.evaluation.evaluate import evaluate as evaluate
 from .pipelines.evaluation.record import Evaluation as Evaluation
 from .pipelines.export import export as export

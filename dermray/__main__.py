@@ -6,7 +6,19 @@ from typing import Annotated
 import typer
 
 import dermray
-from dermray.cli import audit, demo, download, evaluate, explain, index, labels, score, serve, train
+from dermray.cli import (
+    audit,
+    demo,
+    download,
+    erase,
+    evaluate,
+    explain,
+    index,
+    labels,
+    score,
+    serve,
+    train,
+)
 from dermray.cli.options import Commands
 from dermray.console import console, printable
 from dermray.errors import UserError
@@ -30,6 +42,7 @@ app.command()(evaluate.export)
 app.command()(explain.explain)
 app.command()(audit.audit)
 app.command()(index.search)
+app.command()(erase.erase)
 app.command()(serve.serve)
 
 index_app = Commands(no_args_is_help=True, help="Build and update an index of similar cases.")

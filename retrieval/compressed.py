@@ -38,15 +38,15 @@ class Codes:
         return codes
 
     @classmethod
-    def read(cls, file: Location) -> Self:
-        with on_disk(file) as path:
+    def read(cls, file: Location, checksum: str | None) -> Self:
+        with on_disk(file, checksum) as path:
             try:
                 return cls(faiss.read_index(path))
             except RuntimeError:
                 raise FileNotFoundError(errno.ENOENT, "Not a FAISS index", file.url) from None
 
-    def write(self, file: Location) -> None:
-        file.write_bytes(faiss.serialize_index(self._index).tobytes())
+    def pack(self) -> bytes:
+        return faiss.serialize_index(self._index).tobytes()
 
     def __len__(self) -> int:
         return self._index.ntotal

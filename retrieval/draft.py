@@ -1,24 +1,27 @@
 """The next commit of an index, while it is being written. Until `commit` no reader sees any."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 
 import numpy as np
 import pyarrow as pa
 
 from dermray.console import progress, say
+from dermray.results.erasure import IMAGES, Erased
 from dermray.retrieval.compressed import Codes
-from dermray.retrieval.erasure import Erased
-from dermray.retrieval.manifest import Compression, IndexManifest
+from dermray.retrieval.manifest import Compression, IndexManifest, Segment, read_index_manifest
 from dermray.retrieval.nearest import exact_limit, tune
 from dermray.retrieval.segments import (
     OpenSegment,
     all_records,
+    damaged,
     plain,
     write_records,
     write_segment,
 )
 from dermray.retrieval.vectors import Vectors
+from dermray.storage.locations import Location
 from dermray.storage.store import Writer
 
 SEGMENT_ROWS = 16_384  # about 100 MB with thumbnails: the most that erasing one image rewrites
@@ -32,7 +35,8 @@ class Draft:
     def __init__(self, store: Writer[IndexManifest], manifest: IndexManifest) -> None:
         self._store, self.manifest = store, manifest.model_copy()
         self._width = manifest.model.embedding_width
-        self._segments = [OpenSegment(store.folder, s, self._width) for s in manifest.segments]
+        self._segments = list(map(self._open, manifest.segments))
+        self.erased = self._stored_erased = Erased.read(store.folder, manifest)
         self._dropped_keys = np.empty(0, np.int64)
         self._coded = manifest.compression.rows if manifest.compression else 0
 
@@ -40,15 +44,18 @@ class Draft:
     def records(self) -> pa.Table:
         return all_records(self._segments)
 
-    @property
-    def erased(self) -> Erased:
-        name = self.manifest.erased_file
-        return Erased.unpack((self._store.folder / name).read_bytes()) if name else Erased()
+    def images(self) -> pa.Table:
+        """The cases as an erasure sees them."""
+        known = self.records.select(["path", "image_id", "digest", "lesion_id", "patient_id"])
+        return pa.concat_tables([IMAGES.empty_table(), known], promote_options="default")
 
-    @erased.setter
-    def erased(self, erased: Erased) -> None:
-        self.manifest.erased_file = name = f"erased-{self._store.new_name()}.txt"
-        (self._store.folder / name).write_bytes(erased.pack())
+    def erase(self, erasure: Erased) -> pa.Table:
+        """Drop what this covers, and keep it out from now on. Returns those of `images`."""
+        images, erased = self.images(), self.erased | erasure
+        gone = images.filter(leaving := erased.covers(images))
+        self.erased = erased.with_images(gone)
+        self.drop(leaving)
+        return gone
 
     def revise(self, positions: np.ndarray, changes: pa.Table) -> None:
         """Put these columns in place of those that the rows at `positions` have."""
@@ -64,8 +71,8 @@ class Draft:
                     both = [*records[name].chunks, *changes[name].take(ours).chunks]
                     columns[name] = pa.chunked_array(both).take(picks)
                 entry = segment.entry.model_copy(update={"records_name": self._store.new_name()})
-                write_records(self._store.folder, entry, pa.table(columns))
-                self._segments[number] = OpenSegment(self._store.folder, entry, self._width)
+                write_records(self._store, entry, pa.table(columns))
+                self._segments[number] = self._open(entry)
             start += rows
 
     def drop(self, leaving: np.ndarray) -> None:
@@ -97,11 +104,17 @@ class Draft:
     def commit(self) -> IndexManifest:
         manifest = self.manifest
         manifest.segments = tuple(segment.entry for segment in self._segments)
+        if self.erased != self._stored_erased or (self.erased and manifest.version < 2):
+            manifest.erased_file = f"erased-{self._store.new_name()}.txt"
+            self._store.write(manifest.erased_file, self.erased.pack())
         if manifest != self._store.manifest:
             manifest.compression = self._compression()
             manifest.commit = self._store.new_name()
             self._store.commit(manifest)
         return manifest
+
+    def _open(self, entry: Segment) -> OpenSegment:
+        return OpenSegment(self._store.folder, entry, self._width, self._store.checksums)
 
     def _with_keys(self, batch: Batch) -> Batch:
         records, first = batch[0], self.manifest.next_key
@@ -116,7 +129,7 @@ class Draft:
         def flush() -> None:
             records, vectors, pictures = zip(*waiting, strict=True)
             contents = pa.concat_tables(records), np.vstack(vectors), [*chain(*pictures)]
-            written.append(write_segment(self._store.folder, self._store.new_name(), *contents))
+            written.append(write_segment(self._store, *contents))
             waiting.clear()
 
         for batch in batches:
@@ -140,7 +153,9 @@ class Draft:
             must_encode = not tuning or rows - self._coded > limit // 8
             if not must_encode and not dropped:
                 return before
-            codes = Codes.read(self._store.folder / before.file)
+            codes = Codes.read(
+                self._store.folder / before.file, self._store.checksums.get(before.file)
+            )
             codes.remove(self._dropped_keys)
         else:
             say(f"Training the compressed search on {rows:,} cases.")
@@ -158,7 +173,7 @@ class Draft:
             train_at=train_at,
             rows=len(codes),
         )
-        codes.write(self._store.folder / compression.file)
+        self._store.write(compression.file, codes.pack())
         return compression
 
     def _encode(self, codes: Codes) -> None:
@@ -173,6 +188,23 @@ class Draft:
 
     def _vectors(self) -> Vectors:
         return Vectors([segment.vectors for segment in self._segments], self._width)
+
+
+@contextmanager
+def writing(folder: Location) -> Iterator[Writer[IndexManifest]]:
+    try:
+        with Writer(folder, IndexManifest) as store:
+            yield store
+    except FileNotFoundError as error:
+        raise damaged(error.filename or folder) from None
+
+
+@contextmanager
+def drafting(folder: Location) -> Iterator[Draft]:
+    """The next commit of an index that exists."""
+    read_index_manifest(folder)  # before the lock, which would make a folder out of a typing slip
+    with writing(folder) as store:
+        yield Draft(store, read_index_manifest(folder))
 
 
 def _contents(segment: OpenSegment) -> Batch:

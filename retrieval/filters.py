@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,7 @@ import pyarrow.compute as pc
 from dermray.errors import UserError, suggestion
 from dermray.vocabulary import name_key
 from dermray.vocabulary.diagnoses import is_standard, lineage, plain_name
+from dermray.vocabulary.ids import id_key, id_keys
 from dermray.vocabulary.patient import parse_sex, parse_site, site_lineage
 
 # "site=face", or several such, or {"site": "face", "label": ["mel", "bcc"], "age": "40-60"}
@@ -69,21 +71,25 @@ class Filter:
         """What `parse` makes this filter from."""
         return tuple(f"{column}={value}" for column, value in self.conditions)
 
-    def matches(self, cases: pa.Table, passed: np.ndarray | None = None) -> np.ndarray:
+    def matches(
+        self,
+        cases: pa.Table,
+        unchanged: Mapping[str, np.ndarray] = MappingProxyType({}),
+        may_be_typo: bool = True,
+    ) -> np.ndarray:
         """Whether each case passes. One whose value is not recorded never does.
 
-        `passed` marks the cases that this same filter let into an index. A column that an index
-        does not store is then taken to be unchanged where it is blank.
+        Args:
+            unchanged: by column, the cases that passed before and have no cell today.
+            may_be_typo: refuse a value that is unknown, and that no case has.
         """
         passes, known = np.ones(len(cases), bool), sorted(set(_COLUMN_NAMES.values()))
         for column in self.columns:
             if column not in cases.column_names:
                 raise UserError(f"Cannot filter on {column!r}. {suggestion(column, known)}")
             values = [value for name, value in self.conditions if name == column]
-            fits = _column_matches(column, cases[column], values, may_be_typo=passed is None)
-            if passed is not None and column not in known:
-                fits = fits | (passed & cases[column].is_null().to_numpy())
-            passes &= fits
+            fits = _column_matches(column, cases[column], values, may_be_typo)
+            passes &= fits | unchanged.get(column, False)
         return passes
 
 
@@ -103,7 +109,7 @@ def _column_matches(
         return _is_in(cells, pa.array([_TRUTH[value.lower()] for value in values]))
     if column in ("lesion_id", "patient_id"):
         ids = [*values, *(piece for value in values for piece in _pieces(value))]
-        return _is_in(pc.utf8_lower(cells), pc.utf8_lower(pa.array(ids)))
+        return id_keys(cells.to_pandas()).isin(list(map(id_key, ids))).to_numpy()
     present = distinct_values(cells)
     accepted = [name for value in values for name in _accepted(column, value, present, may_be_typo)]
     wanted = pa.array(accepted, pa.string())

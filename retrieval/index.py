@@ -2,26 +2,30 @@
 
 import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from functools import cached_property, lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from dermray.errors import UserError
 from dermray.model.folder import Model
 from dermray.model.novelty import unit_length
 from dermray.model.spec import ModelSpec
+from dermray.results.details import digests
 from dermray.retrieval.compressed import Codes
 from dermray.retrieval.filters import Filter, Where, distinct_values
 from dermray.retrieval.manifest import IndexManifest, Metric, read_index_manifest
 from dermray.retrieval.nearest import Nearest
-from dermray.retrieval.neighbors import MAX_K, Electorate, Neighbor, Vote
-from dermray.retrieval.segments import FACTS, OpenSegment, all_records, damaged, digests
+from dermray.retrieval.neighbors import MAX_K, BalancedVoting, Neighbor, Vote
+from dermray.retrieval.segments import FACTS, OpenSegment, all_records, damaged
 from dermray.retrieval.vectors import Vectors
 from dermray.storage.locations import Location
+from dermray.vocabulary.ids import id_key
 
 Ids = Sequence[str | None] | None  # one for each query
 
@@ -29,9 +33,10 @@ _RECORDED = [field.name for field in fields(Neighbor)[1:]]
 _CHOICES = ("label", "confirmation", "tags", "sex", "site", "source", "split")
 _AGE_BANDS = ("0-29", "30-49", "50-69", "70+")
 _CANDIDATES_AT_ONCE = 1 << 16
+_SEGMENTS_AT_ONCE = 4
 
 
-class _Own(NamedTuple):
+class _Identity(NamedTuple):
     """Whose a query or a case is."""
 
     digest: int | None
@@ -49,16 +54,18 @@ class Index:
         width, compression = manifest.model.embedding_width, manifest.compression
         mapped = {segment.entry: segment for segment in earlier._segments} if earlier else {}
         self._segments: list[OpenSegment] = [
-            mapped.get(entry) or OpenSegment(folder, entry, width).load()
+            mapped.get(entry) or OpenSegment(folder, entry, width, manifest.checksums)
             for entry in manifest.segments
         ]
+        with ThreadPoolExecutor(_SEGMENTS_AT_ONCE) as pool:  # each is read once, for its checksum
+            list(pool.map(OpenSegment.load, self._segments))
         self.records = all_records(self._segments)
         self._shown = [segment.records.select(_RECORDED).columns for segment in self._segments]
         codes = None
         if compression and earlier and earlier.manifest.compression == compression:
             codes = earlier._nearest.codes
         elif compression:
-            codes = Codes.read(folder / compression.file)
+            codes = Codes.read(folder / compression.file, manifest.checksums.get(compression.file))
         self._nearest: Nearest = Nearest(
             Vectors([segment.vectors for segment in self._segments], width),
             self.records["key"].to_numpy(),
@@ -153,20 +160,20 @@ class Index:
 
     def vote(self, neighbors: Sequence[Neighbor]) -> Vote | None:
         """The neighbours' diagnosis, for equally likely classes. None if none has a label."""
-        return self._electorate.vote(neighbors)
+        return self._voting.vote(neighbors)
 
     def thumbnail(self, neighbor: Neighbor) -> bytes | None:
         """The case's picture as JPEG, or None if the case has left the index."""
-        if (home := self._find(neighbor.digest)) is None:
+        if (place := self._find(neighbor.digest)) is None:
             return None
         try:
-            return self._segments[home[0]].thumbnail(home[1]) or None
+            return self._segments[place[0]].thumbnail(place[1]) or None
         except FileNotFoundError:  # only in S3, where thumbnails are fetched one by one
             return None if (newer := self.latest()) is self else newer.thumbnail(neighbor)
 
     @cached_property
-    def _electorate(self) -> Electorate:
-        return Electorate(self.label_counts)
+    def _voting(self) -> BalancedVoting:
+        return BalancedVoting(self.label_counts)
 
     def _find(self, digest: int) -> tuple[int, int] | None:
         """The segment and row of an image."""
@@ -178,7 +185,7 @@ class Index:
     def _case(self, segment: int, row: int, distance: float) -> Neighbor:
         return Neighbor(distance, *[column[row].as_py() for column in self._shown[segment]])
 
-    def _owners(self, count: int, *ids: Ids) -> list[list[_Own]]:
+    def _owners(self, count: int, *ids: Ids) -> list[list[_Identity]]:
         """Whose each query is: as its caller says, and as the index knows."""
         for given in ids:
             if given is not None and (isinstance(given, str) or len(given) != count):
@@ -186,21 +193,26 @@ class Index:
         owners = []
         columns = ([None] * count if given is None else given for given in ids)
         for sha256, lesion, patient in zip(*columns, strict=True):
-            digest = int(digests([sha256])[0]) if isinstance(sha256, str) else None
-            owners.append([_Own(digest, _id(lesion), _id(patient))])
-            if digest is not None and (home := self._find(digest)):
-                owners[-1].append(_owner(self._case(*home, 0)))
+            digest = digests(pa.array([sha256]))[0].as_py() if isinstance(sha256, str) else None
+            owners.append([_Identity(digest, _id(lesion), _id(patient))])
+            if digest is not None and (place := self._find(digest)):
+                owners[-1].append(_identity(self._case(*place, 0)))
         return owners
 
     def _choose(
-        self, distances: np.ndarray, positions: np.ndarray, k: int, own: list[_Own], distinct: bool
+        self,
+        distances: np.ndarray,
+        positions: np.ndarray,
+        k: int,
+        own: list[_Identity],
+        distinct: bool,
     ) -> list[Neighbor]:
         distances = distances / 2 if self.metric == "cosine" else np.sqrt(distances)
-        homes = self._nearest.vectors.locate(positions)
+        places = self._nearest.vectors.locate(positions)
         chosen: list[Neighbor] = []
         patients_of: dict[str, set[str | None]] = {}  # of each lesion id chosen so far
-        for distance, home in zip(distances.tolist(), homes, strict=True):
-            case = _owner(neighbor := self._case(*home, distance))
+        for distance, place in zip(distances.tolist(), places, strict=True):
+            case = _identity(neighbor := self._case(*place, distance))
             if any(_is_related(case, query) for query in own):
                 continue
             if distinct and case.lesion:
@@ -255,15 +267,15 @@ def _id(given: object) -> str | None:
     if isinstance(given, float) and given.is_integer():
         given = int(given)
     is_id = isinstance(given, str | int | np.integer)
-    return (str(given).strip().lower() or None) if is_id else None
+    return (id_key(str(given)) or None) if is_id else None
 
 
-def _owner(case: Neighbor) -> _Own:
+def _identity(case: Neighbor) -> _Identity:
     lesion, patient = case.lesion_id, case.patient_id
-    return _Own(case.digest, lesion and lesion.lower(), patient and patient.lower())
+    return _Identity(case.digest, lesion and id_key(lesion), patient and id_key(patient))
 
 
-def _is_related(case: _Own, query: _Own) -> bool:
+def _is_related(case: _Identity, query: _Identity) -> bool:
     if case.digest == query.digest:
         return True
     if case.patient and query.patient:

@@ -7,18 +7,31 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dermray.console import counted, say
+from dermray.console import counted, say, warn
 from dermray.datasets.cases import Tables, read_cases
 from dermray.datasets.folder_labels import read_folders
+from dermray.model.spec import ModelSpec
 from dermray.results import METADATA, Results
-from dermray.retrieval.erasure import Erased
+from dermray.results.details import (
+    Cells,
+    as_mask,
+    differs,
+    digests,
+    first_value,
+    is_among,
+    updated,
+    with_columns,
+)
+from dermray.results.erasure import Erased
+from dermray.results.schema import IDS
 from dermray.retrieval.filters import Filter
-from dermray.retrieval.segments import FACTS, RECORDS, digests, plain
+from dermray.retrieval.segments import FACTS, RECORDS, plain
 from dermray.tables.label_map import LabelMap
-from dermray.vocabulary.diagnoses import is_malignant, is_standard
+from dermray.vocabulary.diagnoses import is_standard
 
 DESCRIPTION = ["origin", "path", "image_id", *FACTS.names]
 _SCORED = ["path", "image_id", "sha256", "status", "retry", "split", *METADATA.names]
+_OF_DIAGNOSIS = ("malignant", "confirmation")  # these go when it changes
 
 
 @dataclass(frozen=True)
@@ -36,47 +49,14 @@ def scored_rows(results: Results) -> pa.Table:
     )
 
 
-def scored_cases(
-    rows: pa.Table,
-    tables: Tables,
-    classes: Sequence[str],
-    extra: Sequence[str] = (),
-    stored: pa.Table | None = None,
-) -> pa.Table:
+def scored_cases(rows: pa.Table, tables: Tables, classes: Sequence[str]) -> pa.Table:
     """The readable ones of `scored_rows`, with what is recorded about them and never a prediction.
 
-    Each has DESCRIPTION, `extra`, its `digest`, its `row` in `rows` and its `home` in `stored`,
-    whose records fill the gaps that today's tables leave.
+    Each has DESCRIPTION, its `digest`, and its `row` in `rows`.
     """
-    facts = _told(rows, tables, extra)
-    stored = RECORDS.empty_table() if stored is None else stored
-    digest = _digests(rows, stored)
-    readable = np.flatnonzero(digest.is_valid())
-    rows, facts, digest = rows.take(readable), facts.take(readable), digest.take(readable)
-    homes = pc.index_in(digest, stored["digest"])
-    known = plain(stored.select(DESCRIPTION).take(homes))
-
-    columns = {name: facts[name] for name in facts.column_names}
-    for name in METADATA.names:
-        columns[name] = pc.coalesce(facts[name], rows[name])
-    is_foreign = pc.not_equal(rows["origin"], known["origin"]).fill_null(False)
-    if not tables.labels:
-        # Where folders name the diagnoses, moving a file is how one is corrected.
-        is_moved = pc.and_not(pc.not_equal(rows["path"], known["path"]), is_foreign)
-        is_open = pc.or_kleene(known["label"].is_null(), is_moved)
-        for name, values in _from_folders(rows, classes, tables).items():
-            columns[name] = pc.coalesce(columns[name], pc.if_else(is_open, values, None))
-    is_relabelled = pc.not_equal(columns["label"], known["label"]).fill_null(False)
-    for name in FACTS.names:
-        is_stale = is_relabelled if name in ("malignant", "confirmation") else False
-        columns[name] = pc.coalesce(columns[name], pc.if_else(is_stale, None, known[name]))
-    if facts["split"].null_count == len(facts):  # else the tables' split is meant, not the model's
-        columns["split"] = pc.coalesce(columns["split"], rows["split"])
-
-    # An image stays with the RESULTS that brought it first.
-    for name in ("origin", "path", "image_id"):
-        columns[name] = pc.if_else(is_foreign, known[name], rows[name])
-    return pa.table(columns | {"digest": digest, "row": readable, "home": homes})
+    cases = _with_cells(rows, _own_digests(rows), tables, [])
+    unknown = plain(RECORDS.empty_table().select(DESCRIPTION)).take(pa.nulls(len(cases), pa.int8()))
+    return _described(cases, unknown, tables, classes)
 
 
 def plan_intake(
@@ -85,94 +65,168 @@ def plan_intake(
     where: Filter,
     stored: pa.Table,
     erased: Erased,
-    is_same_filter: bool,
+    same_filter: Sequence[str],
 ) -> Intake:
+    """`same_filter` has the ids of the RESULTS whose cases in `stored` were taken by `where`."""
     extra = [column for column in where.columns if column not in FACTS.names]
-    cases = scored_cases(scored_rows(results), tables, results.spec.classes, extra, stored)
-    digest, held = cases["digest"].to_numpy(), stored["digest"].to_numpy()
-    is_erased = np.isin(digest, digest[erased.covers(cases)])  # one copy's patient is every copy's
-    before = plain(stored.select(DESCRIPTION).take(cases["home"]))
-    is_held = pc.equal(cases["path"], before["path"]).fill_null(False).to_numpy()
-    qualified = np.flatnonzero(
-        ~is_erased & where.matches(cases, is_held if is_same_filter else None)
-    )
-    chosen = _one_copy_each(cases, is_held, qualified)
+    rows, remembered = scored_rows(results), digests(results.remembered()["sha256"])
+    cases = _with_cells(rows, _digests(rows, stored, remembered), tables, extra)
+    is_named = as_mask(cases["listed_label"])
+    cases = _shared_between_copies(cases, extra)
+    positions = pc.index_in(cases["digest"], stored["digest"])
+    before = plain(stored.select(DESCRIPTION).take(positions))
+    cases = _with_verdicts(_described(cases, before, tables, results.spec.classes), results.spec)
+
+    is_erased = erased.covers(cases)
+    has_passed = is_among(before["origin"], pa.array(same_filter, pa.string()))
+    unchanged = {name: has_passed & ~as_mask(cases[f"listed_{name}"]) for name in extra}
+    qualifies = where.matches(cases, unchanged, may_be_typo=results.manifest.id not in same_filter)
+    qualified = np.flatnonzero(qualifies & ~is_erased)
+    is_indexed = as_mask(pc.equal(cases["path"], before["path"]))
+    chosen = _one_copy_each(cases, qualified, is_indexed, is_named)
     for count, reason in [
         (len(results) - len(cases), "that could not be scored"),
-        (int(is_erased.sum()), "erased with `index remove`"),
+        (int(is_erased.sum()), "that were erased"),
         (len(qualified) - len(chosen), "identical to another"),
     ]:
         if count:
-            say(f"Left out {counted(count, 'image')} {reason}.")
+            warn(f"Left out {counted(count, 'image')} {reason}.")
+
+    held, digest = stored["digest"], cases["digest"]
+    is_ours = is_among(stored["origin"], pa.array([results.manifest.id]))
+    # An image that RESULTS only remembers may come back. Its case stays, unless it is ruled out.
+    leaving = is_ours & ~is_among(held, remembered)
+    leaving |= is_among(held, digest.filter(is_erased | has_passed))
+    leaving |= is_ours & is_among(held, digest)
+    leaving &= ~is_among(held, digest.take(chosen))
 
     erased = erased.with_images(cases.select(["digest"]).filter(is_erased))
-    cases, before = cases.take(chosen), before.take(chosen)
-    is_ours = pc.is_in(stored["origin"], pa.array([results.manifest.id])).to_numpy().astype(bool)
-    revised = cases.filter(pc.and_(cases["home"].is_valid(), _differs(cases, before)))
+    cases, before, positions = cases.take(chosen), before.take(chosen), positions.take(chosen)
+    is_revised = as_mask(positions.is_valid()) & differs(cases, before, DESCRIPTION)
     return Intake(
-        new=cases.filter(cases["home"].is_null()),
-        revised=revised.select(DESCRIPTION),
-        revised_at=revised["home"].to_numpy(),
-        leaving=(is_ours & ~_among(held, digest[chosen])) | _among(held, digest[is_erased]),
+        new=cases.filter(positions.is_null()),
+        revised=cases.select(DESCRIPTION).filter(is_revised),
+        revised_at=positions.filter(is_revised).to_numpy(),
+        leaving=leaving,
         erased=erased,
     )
 
 
-def _digests(rows: pa.Table, stored: pa.Table) -> pa.ChunkedArray:
-    """Null for an unreadable file. One that is out of reach for now stays the case that it was."""
-    found = pa.array(digests(rows["sha256"].fill_null("0" * 64).to_pylist()))
-    found = pc.if_else(pc.equal(rows["status"], "ok"), found, None)
-    if not pc.any(rows["retry"]).as_py():
-        return found
+def _own_digests(rows: pa.Table) -> Cells:
+    return digests(pc.if_else(pc.equal(rows["status"], "ok"), rows["sha256"], None))
+
+
+def _digests(rows: pa.Table, stored: pa.Table, remembered: Cells) -> Cells:
+    """Null for an unreadable file, unless it may still be the case that it was."""
+    own = _own_digests(rows)
+    if not own.null_count:
+        return own
     held = plain(stored.select(["origin", "path", "digest"]))
     held = held.filter(pc.equal(held["origin"], rows["origin"][0]))
     earlier = held["digest"].take(pc.index_in(rows["path"], held["path"]))
-    return pc.if_else(rows["retry"].fill_null(False), earlier, found)
+    may_return = as_mask(rows["retry"]) | is_among(earlier, remembered)
+    return pc.coalesce(own, pc.if_else(may_return, earlier, None))
 
 
-def _told(rows: pa.Table, tables: Tables, extra: Sequence[str]) -> pa.Table:
+def _with_cells(rows: pa.Table, digest: Cells, tables: Tables, extra: Sequence[str]) -> pa.Table:
+    """The rows that have a digest. Each fact gains `given_*` and `listed_*` from today's tables."""
     types = [*plain(FACTS.empty_table()).schema, *(pa.field(name, pa.string()) for name in extra)]
-    if not tables.has_rows and not extra:
-        return pa.table({field.name: pa.nulls(len(rows), field.type) for field in types})
-    told = read_cases(rows, tables, extra=extra)
-    return pa.table({f.name: pa.array(told[f.name], from_pandas=True).cast(f.type) for f in types})
+    names = [field.name for field in types]
+    read = None
+    if tables.has_rows or extra:
+        read = read_cases(rows, tables, extra=extra, listed_for=names)
+    # An unreadable file may turn out to be another photo, so nothing said of it is recorded.
+    is_ok = pc.equal(rows["status"], "ok")
+    columns = {name: pc.if_else(is_ok, rows[name], None) for name in METADATA.names}
+    for field in types:
+        given, listed = pa.nulls(len(rows), field.type), pa.repeat(False, len(rows))
+        if read is not None:
+            given = pa.array(read[field.name], from_pandas=True).cast(field.type)
+            listed = pa.array(read[f"listed_{field.name}"])
+        if field.name not in extra:
+            given, listed = pc.if_else(is_ok, given, None), pc.and_(listed, is_ok)
+        columns |= {f"given_{field.name}": given, f"listed_{field.name}": listed}
+    columns |= {"digest": digest, "row": pa.array(np.arange(len(rows)))}
+    return with_columns(rows, columns).filter(digest.is_valid())
 
 
-def _from_folders(rows: pa.Table, classes: Sequence[str], tables: Tables) -> dict[str, pa.Array]:
+def _shared_between_copies(cases: pa.Table, extra: Sequence[str]) -> pa.Table:
+    """A file without a cell takes that of an identical file. Any copy's ids are every copy's."""
+    digest, columns = cases["digest"], {}
+    for name in (*FACTS.names, *extra) if pc.count_distinct(digest).as_py() < len(cases) else ():
+        given, listed = cases[f"given_{name}"], as_mask(cases[f"listed_{name}"])
+        if name in IDS:
+            given = pc.coalesce(given, cases[name])
+            given = pc.coalesce(given, first_value(digest, digest, given))
+            listed = ~is_among(digest, digest.filter(~listed))
+        else:
+            given = updated(first_value(digest, digest, given), given, pa.array(listed))
+            listed = is_among(digest, digest.filter(listed))
+        columns |= {f"given_{name}": given, f"listed_{name}": pa.array(listed)}
+    return with_columns(cases, columns)
+
+
+def _described(
+    cases: pa.Table, before: pa.Table, tables: Tables, classes: Sequence[str]
+) -> pa.Table:
+    """Today's cells, over what RESULTS has, over what the index had."""
+    stored = {name: before[name] for name in FACTS.names}
+    for name in METADATA.names:
+        stored[name] = pc.coalesce(cases[name], stored[name])
+    if cases["given_split"].null_count == len(cases):  # else the tables' split is meant
+        stored["split"] = pc.coalesce(stored["split"], cases["split"])
+    is_foreign = pc.not_equal(cases["origin"], before["origin"]).fill_null(False)
+    if not tables.labels:
+        # Where folders name the diagnoses, moving a file is how one is corrected.
+        is_new_here = pc.and_not(pc.not_equal(cases["path"], before["path"]), is_foreign)
+        named = pc.if_else(is_new_here.fill_null(True), _from_folders(cases, classes, tables), None)
+        stored["label"] = pc.coalesce(named, stored["label"])
+
+    def today(name: str) -> Cells:
+        earlier = stored.get(name, pa.nulls(len(cases), pa.string()))
+        return updated(earlier, cases[f"given_{name}"], cases[f"listed_{name}"])
+
+    is_relabelled = differs(pa.table({"label": today("label")}), before, ["label"])
+    for name in _OF_DIAGNOSIS:
+        stored[name] = pc.if_else(
+            is_relabelled & as_mask(before["label"].is_valid()), None, stored[name]
+        )
+    given = [
+        name.removeprefix("given_") for name in cases.column_names if name.startswith("given_")
+    ]
+    columns = {name: today(name) for name in given}
+    # An image stays with the RESULTS that brought it first.
+    for name in ("origin", "path", "image_id"):
+        columns[name] = pc.if_else(is_foreign, before[name], cases[name])
+    return with_columns(cases, columns)
+
+
+def _with_verdicts(cases: pa.Table, spec: ModelSpec) -> pa.Table:
+    """Where no table says whether a diagnosis is malignant, the model may, or it is unknown."""
+    labels = cases["label"].unique().drop_null()
+    verdicts = pa.array(map(spec.is_malignant, labels.to_pylist()), pa.bool_())
+    by_model = verdicts.take(pc.index_in(cases["label"], labels))
+    return with_columns(cases, {"malignant": pc.coalesce(cases["malignant"], by_model)})
+
+
+def _from_folders(rows: pa.Table, classes: Sequence[str], tables: Tables) -> pa.Array:
     """A folder's name is a diagnosis only if it is standard, the model's or the label map's."""
     if not pc.any(pc.match_substring(rows["path"], "/")).as_py():
-        return {}
+        return pa.nulls(len(rows), pa.string())
     names = read_folders(rows.select(["path"]).to_pandas().assign(source=None))["label"]
     renamed = LabelMap.read(tables.label_map)
     names = names.map({n: renamed(n) for n in names.dropna().unique()})
     known = {*classes, *renamed.targets}
     diagnoses = [name for name in names.dropna().unique() if name in known or is_standard(name)]
-    if not diagnoses:
-        return {}
-    say(f"Diagnoses from the names of {counted(len(diagnoses), 'folder')}.")
-    picks = pc.index_in(pa.array(names, pa.string(), from_pandas=True), pa.array(diagnoses))
-    verdicts = pa.array(map(is_malignant, diagnoses), pa.bool_())
-    return {"label": pa.array(diagnoses).take(picks), "malignant": verdicts.take(picks)}
+    if diagnoses:
+        say(f"Diagnoses from the names of {counted(len(diagnoses), 'folder')}.")
+    return pa.array(names.where(names.isin(diagnoses)).astype("str")).cast(pa.string())
 
 
-def _among(values: np.ndarray, others: np.ndarray) -> np.ndarray:
-    return pc.is_in(pa.array(values), pa.array(others)).to_numpy(zero_copy_only=False)
-
-
-def _one_copy_each(cases: pa.Table, is_held: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Of identical files, the one about which most is known; then the one that is indexed."""
-    gaps = sum(cases[name].is_null().to_numpy().astype(np.int8) for name in FACTS.names)
-    ranked = rows[np.argsort((2 * gaps + ~is_held)[rows], kind="stable")]
+def _one_copy_each(
+    cases: pa.Table, rows: np.ndarray, is_indexed: np.ndarray, is_named: np.ndarray
+) -> np.ndarray:
+    """Of identical files, the best described; then the indexed one; then one that a table names."""
+    gaps = sum(as_mask(cases[name].is_null()).astype(np.int8) for name in FACTS.names)
+    ranked = rows[np.argsort((4 * gaps + 2 * ~is_indexed + ~is_named)[rows], kind="stable")]
     return np.sort(ranked[np.unique(cases["digest"].to_numpy()[ranked], return_index=True)[1]])
-
-
-def _differs(cases: pa.Table, before: pa.Table) -> pa.ChunkedArray:
-    differs = pa.chunked_array([np.zeros(len(cases), bool)])
-    for name in DESCRIPTION:
-        now, then = (
-            pc.binary_join(table[name], "\n") if name == "tags" else table[name]
-            for table in (cases, before)
-        )
-        one_missing = pc.xor(now.is_null(), then.is_null())
-        differs = pc.or_(differs, pc.coalesce(pc.not_equal(now, then), one_missing))
-    return differs

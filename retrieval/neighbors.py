@@ -45,7 +45,7 @@ class Vote:
     counts: dict[str, int]  # of neighbours
 
 
-class Electorate:
+class BalancedVoting:
     """Weighs a vote by how rare its diagnosis is in the index.
 
     Most neighbours of anything are nevi, where most cases are. The classifier is calibrated for

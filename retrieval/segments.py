@@ -1,17 +1,17 @@
 """The files of a segment: case records, vectors and thumbnails, all mapped rather than read."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 import pyarrow as pa
 
 from dermray.errors import UserError
-from dermray.retrieval.manifest import Segment
+from dermray.retrieval.manifest import IndexManifest, Segment
 from dermray.storage.locations import Location, disk_faults
+from dermray.storage.store import Writer, checksum, is_intact
 
 _CATEGORY = pa.dictionary(pa.int32(), pa.string())
 # What the tables say about a case. None of it is ever a prediction.
@@ -33,7 +33,7 @@ FACTS = pa.schema(
 RECORDS = pa.schema(
     [
         ("key", pa.int64()),
-        ("digest", pa.int64()),  # see `digests`
+        ("digest", pa.int64()),  # see `results.details.digests`
         ("origin", _CATEGORY),  # the id of the RESULTS that it came from
         ("thumbnail_end", pa.int64()),  # bytes into the segment's thumbnails
         ("path", pa.string()),
@@ -43,11 +43,6 @@ RECORDS = pa.schema(
 )
 
 
-def digests(sha256s: Sequence[str]) -> np.ndarray:
-    """The first 64 bits of each hash, by which an index knows an image."""
-    return np.frombuffer(bytes.fromhex("".join(sha256s)), "<i8")[::4].copy()
-
-
 def plain(table: pa.Table) -> pa.Table:
     """The same table with its categories spelled out."""
     fields = [f.with_type(pa.string()) if f.type == _CATEGORY else f for f in table.schema]
@@ -55,33 +50,36 @@ def plain(table: pa.Table) -> pa.Table:
 
 
 @contextmanager
-def on_disk(file: Location) -> Iterator[str]:
+def on_disk(file: Location, recorded: str | None) -> Iterator[str]:
     """A local path to the file. A copy from S3 is deleted at once, so erasure misses no cache."""
-    if file.is_local:
-        with disk_faults("read", file):
-            file.path.stat()
-            yield file.url
-        return
-    with TemporaryDirectory(prefix="dermray-") as scratch:
-        file.download(copy := Path(scratch, "copy"))
-        yield str(copy)
+    with ExitStack() as stack, disk_faults("read", file):
+        local = file
+        if not file.is_local:
+            scratch = stack.enter_context(TemporaryDirectory(prefix="dermray-"))
+            file.download((local := Location(scratch) / "copy").path)
+        if not is_intact(local, recorded):
+            local.path.stat()  # if it is gone, the caller looks for a later commit
+            raise damaged(file)
+        yield local.url
 
 
 def damaged(file: object) -> UserError:
     return UserError(f"{file} is missing or damaged. Copy the whole index again, or rebuild it.")
 
 
-def _mapped(file: Location) -> pa.Buffer:
+def _mapped(file: Location, recorded: str | None) -> pa.Buffer:
     """The mapping outlives the file's name and its descriptor."""
-    with on_disk(file) as path, pa.memory_map(path) as mapping:
+    with on_disk(file, recorded) as path, pa.memory_map(path) as mapping:
         return mapping.read_buffer()
 
 
 class OpenSegment:
     """Each file is mapped on first use. One that a writer has deleted raises FileNotFoundError."""
 
-    def __init__(self, folder: Location, entry: Segment, width: int) -> None:
-        self.folder, self.entry, self._width = folder, entry, width
+    def __init__(
+        self, folder: Location, entry: Segment, width: int, checksums: Mapping[str, str]
+    ) -> None:
+        self.folder, self.entry, self._width, self._checksums = folder, entry, width, checksums
 
     def load(self) -> OpenSegment:
         """Map all that a search needs, so that it no longer matters what a writer does."""
@@ -92,13 +90,16 @@ class OpenSegment:
     def records(self) -> pa.RecordBatch:
         file = self.folder / self.entry.records_file
         try:
-            return pa.ipc.open_file(_mapped(file)).get_batch(0)
+            return pa.ipc.open_file(
+                _mapped(file, self._checksums.get(self.entry.records_file))
+            ).get_batch(0)
         except pa.ArrowInvalid:
             raise damaged(file) from None
 
     @cached_property
     def vectors(self) -> np.ndarray:
-        data = _mapped(file := self.folder / self.entry.vectors_file)
+        name = self.entry.vectors_file
+        data = _mapped(file := self.folder / name, self._checksums.get(name))
         if data.size != 4 * self.entry.rows * self._width:
             raise damaged(file)
         return np.frombuffer(data, np.float32).reshape(-1, self._width)
@@ -109,7 +110,8 @@ class OpenSegment:
 
     @cached_property
     def _thumbnails(self) -> pa.Buffer:
-        data = _mapped(file := self.folder / self.entry.thumbnails_file)
+        """Most of an index, and no search depends on them, so only `thumbnails` checks them."""
+        data = _mapped(file := self.folder / self.entry.thumbnails_file, None)
         if data.size != self.records["thumbnail_end"][-1].as_py():
             raise damaged(file)
         return data
@@ -124,28 +126,32 @@ class OpenSegment:
 
     def thumbnails(self) -> list[bytes]:
         ends, data = self.records["thumbnail_end"].to_pylist(), self._thumbnails
+        name = self.entry.thumbnails_file
+        if self._checksums.get(name) not in (None, checksum(data.to_pybytes())):
+            raise damaged(self.folder / name)
         return [data[a:b].to_pybytes() for a, b in zip([0, *ends], ends, strict=False)]
 
 
 def write_segment(
-    folder: Location, name: str, records: pa.Table, vectors: np.ndarray, thumbnails: list[bytes]
+    store: Writer[IndexManifest], records: pa.Table, vectors: np.ndarray, thumbnails: list[bytes]
 ) -> OpenSegment:
+    name = store.new_name()
     entry = Segment(name=name, records_name=name, rows=len(records))
     ends = np.cumsum([len(thumbnail) for thumbnail in thumbnails], dtype=np.int64)
     columns = dict(zip(records.column_names, records.columns, strict=True))
-    write_records(folder, entry, pa.table(columns | {"thumbnail_end": ends}))
-    (folder / entry.vectors_file).write_bytes(vectors.astype(np.float32, copy=False).tobytes())
-    (folder / entry.thumbnails_file).write_bytes(b"".join(thumbnails))
-    return OpenSegment(folder, entry, vectors.shape[1])
+    write_records(store, entry, pa.table(columns | {"thumbnail_end": ends}))
+    store.write(entry.vectors_file, vectors.astype(np.float32, copy=False).tobytes())
+    store.write(entry.thumbnails_file, b"".join(thumbnails))
+    return OpenSegment(store.folder, entry, vectors.shape[1], store.checksums)
 
 
-def write_records(folder: Location, entry: Segment, records: pa.Table) -> None:
+def write_records(store: Writer[IndexManifest], entry: Segment, records: pa.Table) -> None:
     # Categories are encoded afresh, so that none outlives its last case.
     table = plain(records.select(RECORDS.names)).combine_chunks().cast(RECORDS)
     buffer = pa.BufferOutputStream()
     with pa.ipc.new_file(buffer, RECORDS) as writer:
         writer.write_table(table)
-    (folder / entry.records_file).write_bytes(buffer.getvalue().to_pybytes())
+    store.write(entry.records_file, buffer.getvalue().to_pybytes())
 
 
 def all_records(segments: Sequence[OpenSegment]) -> pa.Table:

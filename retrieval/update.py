@@ -2,12 +2,11 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import get_args
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -15,19 +14,17 @@ from dermray.console import counted, duration, progress, say
 from dermray.errors import UserError, require_known
 from dermray.model.folder import Model, ModelSource, open_model
 from dermray.results import Results, open_results
-from dermray.retrieval import erasure
-from dermray.retrieval.draft import Batch, Draft
+from dermray.results.erasure import Names, requests
+from dermray.retrieval.draft import Batch, Draft, drafting, writing
 from dermray.retrieval.filters import Filter, Where
 from dermray.retrieval.index import as_stored
 from dermray.retrieval.intake import DESCRIPTION, plan_intake
-from dermray.retrieval.manifest import IndexManifest, Metric, read_index_manifest
-from dermray.retrieval.segments import damaged
+from dermray.retrieval.manifest import IndexManifest, Metric
 from dermray.storage.locations import Location
-from dermray.storage.store import Writer, read_manifest
+from dermray.storage.store import read_manifest
 from dermray.tables.options import Tables
 
 Folder = str | os.PathLike[str] | Location
-Names = str | Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -61,7 +58,7 @@ def build_index(
     require_known("metric", metric, get_args(Metric))
     scored, folder = _indexable(results), Location.of(out)
     opened = _model_of(scored, model, folder)
-    with _writing(folder) as store:
+    with writing(folder) as store:
         before = store.manifest
         if before and not replace and before.sources.keys() != {scored.manifest.id}:
             raise UserError(
@@ -75,8 +72,10 @@ def build_index(
             metric=metric,
             model=opened.spec,
             model_folder=kept or f"_model-{store.new_name()}",
-            erased_file=before.erased_file if before else None,
         )
+        if before:
+            lasting = before.model_dump(include={"erased_file", "checksums", "version"})
+            manifest = manifest.model_copy(update=lasting)
         draft = Draft(store, manifest)
         added, _, _ = _take_in(draft, scored, tables, wanted)
         if not added:
@@ -94,7 +93,7 @@ def add_to_index(
     for this RESULTS hold, or for a new one those of the others. "all" lifts them.
     """
     started, scored = time.monotonic(), _indexable(results)
-    with _drafting(index) as draft:
+    with drafting(Location.of(index)) as draft:
         draft.manifest.require_model(scored.spec, Location.of(index), f"that of {scored.folder}")
         sources, own = draft.manifest.sources, scored.manifest.id
         wanted = _conditions(where, [sources[own]] if own in sources else sources.values())
@@ -106,45 +105,10 @@ def remove_from_index(
     index: Folder, *, images: Names = (), lesions: Names = (), patients: Names = ()
 ) -> IndexSummary:
     """Erase cases with their vectors and thumbnails, so that no later `add` brings them back."""
-    started = time.monotonic()
-    if not (images or lesions or patients):
-        raise UserError("Say what to remove: --image, --lesion or --patient.")
-    with _drafting(index) as draft:
-        records, erased = draft.records, draft.erased
-        leaving = np.zeros(len(records), bool)
-        for names, find in [
-            (images, erasure.image_rows),
-            (lesions, erasure.lesion_rows),
-            (patients, erasure.patient_rows),
-        ]:
-            for name in [names] if isinstance(names, str) else names:
-                leaving[rows := find(records, str(name))] = True
-                cases = records.take(rows)
-                erased = erased.with_images(cases)
-                if find is not erasure.image_rows:
-                    erased = erased.with_lesions(cases)
-                if find is erasure.patient_rows:
-                    erased = erased.with_patients(cases)
-        draft.erased = erased
-        draft.drop(leaving)
-        return _finish(draft, index, started, removed=int(leaving.sum()))
-
-
-@contextmanager
-def _drafting(index: Folder) -> Iterator[Draft]:
-    folder = Location.of(index)
-    read_index_manifest(folder)  # before the lock, which would make a folder out of a typing slip
-    with _writing(folder) as store:
-        yield Draft(store, read_index_manifest(folder))
-
-
-@contextmanager
-def _writing(folder: Location) -> Iterator[Writer[IndexManifest]]:
-    try:
-        with Writer(folder, IndexManifest) as store:
-            yield store
-    except FileNotFoundError as error:
-        raise damaged(error.filename or folder) from None
+    started, asked = time.monotonic(), requests(images, lesions, patients)
+    with drafting(Location.of(index)) as draft:
+        gone = draft.erase(draft.erased.answer(asked, draft.images()))
+        return _finish(draft, index, started, removed=len(gone))
 
 
 def _indexable(source: Folder | Results) -> Results:
@@ -201,17 +165,17 @@ def _take_in(
     draft: Draft, results: Results, tables: Tables | None, where: Filter
 ) -> tuple[int, int, int]:
     """Returns how many cases were added, revised and removed."""
-    is_same = draft.manifest.sources.get(results.manifest.id) == where.texts
-    erased = draft.erased
-    intake = plan_intake(results, tables or Tables(), where, draft.records, erased, is_same)
-    if intake.erased != erased:
-        draft.erased = intake.erased
+    erased_there = results.erased()
+    removed = 0 if erased_there.hashes <= draft.erased.hashes else len(draft.erase(erased_there))
+    same = [origin for origin, texts in draft.manifest.sources.items() if texts == where.texts]
+    intake = plan_intake(results, tables or Tables(), where, draft.records, draft.erased, same)
+    draft.erased = intake.erased
     draft.manifest.sources = draft.manifest.sources | {results.manifest.id: where.texts}
     draft.revise(intake.revised_at, intake.revised)
     draft.drop(intake.leaving)
     if len(intake.new):
         draft.append(_batches(results, intake.new, draft.manifest))
-    return len(intake.new), len(intake.revised), int(intake.leaving.sum())
+    return len(intake.new), len(intake.revised), removed + int(intake.leaving.sum())
 
 
 def _batches(results: Results, new: pa.Table, manifest: IndexManifest) -> Iterator[Batch]:

@@ -6,7 +6,8 @@ import typer
 
 import dermray
 from dermray.cli import options
-from dermray.console import counted, say
+from dermray.cli.erase import Images, Lesions, Patients
+from dermray.console import counted, say, warn
 
 if TYPE_CHECKING:
     from dermray.retrieval.query import Similar
@@ -70,15 +71,15 @@ def add(
 
 def remove(
     index: _Index,
-    image: Annotated[options.Many, typer.Option(metavar="ID", help="Its id or path.")] = None,
-    lesion: Annotated[options.Many, typer.Option(metavar="ID", help="All its photos.")] = None,
-    patient: Annotated[options.Many, typer.Option(metavar="ID", help="All their photos.")] = None,
+    image: Images = None,
+    lesion: Lesions = None,
+    patient: Patients = None,
 ) -> None:
     """Erase cases from an index, so that no later `add` brings them back."""
     dermray.remove_from_index(
         index, images=image or (), lesions=lesion or (), patients=patient or ()
     )
-    say("RESULTS and the source still hold these images: delete them, then `score --prune`.")
+    warn("RESULTS still holds these images. `dermray erase` removes them from there too.")
 
 
 def search(
@@ -112,7 +113,7 @@ def search(
         out=out,
     )
     if similar.unfamiliar:
-        say("This image is unlike those that the model was trained on. Do not trust the matches.")
+        warn("This image is unlike those that the model was trained on. Do not trust the matches.")
     if len(similar.neighbors) < k:
         say(f"Only {counted(len(similar.neighbors), 'case')} qualified.")
     if as_json:

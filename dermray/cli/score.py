@@ -4,7 +4,7 @@ import typer
 
 import dermray
 from dermray.cli import options
-from dermray.console import counted, say
+from dermray.console import counted, warn
 
 _TOO_MANY_ERRORS = 3
 
@@ -54,5 +54,5 @@ def score(
     shares = (summary.errors, summary.images), (summary.new_errors, summary.first_tries)
     for failed, among in shares:
         if failed > max_errors * among:
-            say(f"{failed:,} of {counted(among, 'image')} failed: over --max-errors.")
+            warn(f"{failed:,} of {counted(among, 'image')} failed: over --max-errors.")
             raise typer.Exit(_TOO_MANY_ERRORS)

@@ -4,8 +4,6 @@ Each part has a twin under `_extras/` with the same rows, which holds what is no
 Its extension is not `.parquet`, so that no reader's wildcard takes it for a part.
 """
 
-import hashlib
-import re
 from typing import Literal
 
 import pyarrow as pa
@@ -23,6 +21,7 @@ METADATA = pa.schema(
         "site": pa.string(),
     }
 )
+IDS = ("lesion_id", "patient_id")
 EXTRAS = pa.schema(
     {
         "size": pa.int64(),
@@ -30,8 +29,13 @@ EXTRAS = pa.schema(
         "retry": pa.bool_(),  # it failed for a reason that may pass
         "thumbnail": pa.binary(),  # JPEG
         "precision": pa.string(),  # the manifest's, or fp32 where a machine lacked that
+        "source_number": pa.int32(),  # its place in the manifest's `sources`; null is the first
+        "stored_at": pa.int64(),  # nanoseconds; of identical files, the latest has the details
     }
 )
+# What is kept of a row whose image cannot be seen for now, such as a file that is empty tonight.
+REMEMBERED = ["path", "image_id", "sha256", "size", "source_number", "stored_at", "split"]
+REMEMBERED += METADATA.names
 # Columns of a scored batch that are stored as files under `_heatmaps/`, with their extensions.
 HEATMAP_FILES = {"overlay": ".jpg", "heat": ".npy"}
 
@@ -65,12 +69,6 @@ def results_schema(spec: ModelSpec) -> pa.Schema:
     )
 
 
-def heatmap_stem(path: str) -> str:
-    """Where an image's heat map is kept. A path is users' text, so it never becomes a file name."""
-    readable = re.sub(r"[^\w-]+", "_", path.rpartition("/")[2].rsplit(".", 1)[0])[:50]
-    return f"_heatmaps/{readable}-{hashlib.sha256(path.encode()).hexdigest()[:12]}"
-
-
 class Part(BaseModel, frozen=True):
     name: str
     rows: int
@@ -95,6 +93,9 @@ class ResultsManifest(StoreManifest):
     heatmaps: bool = False
     out_of_fold: bool = False  # rows come from several models, so embeddings do not compare
     parts: tuple[Part, ...] = ()
+    sources: tuple[str, ...] = ()  # where each was last seen; empty where that is not known
+    remembered_file: str | None = None
 
     def files(self) -> set[str]:
-        return {name for part in self.parts for name in (part.file, part.extras_file)}
+        of_parts = {name for part in self.parts for name in (part.file, part.extras_file)}
+        return of_parts | {name for name in (self.remembered_file, self.erased_file) if name}

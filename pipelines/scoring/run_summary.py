@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from pydantic import BaseModel, computed_field
 
 from dermray import __version__
-from dermray.console import counted, say
+from dermray.console import counted, say, warn
 from dermray.results import Results
 
 SUMMARY_FILE = "_summary.json"
@@ -28,6 +28,9 @@ class ScoreSummary(BaseModel, frozen=True):
     first_tries: int  # those that were scored and had not failed before
     new_errors: int  # among those
     vanished: int  # stored rows whose image is gone; pruned if that was asked for
+    out_of_reach: int = 0  # stored rows whose folder or share is away, which are never pruned
+    erased: int = 0  # files in the source that were left out, as `erase` had covered them
+    unused: dict[str, int] = {}  # by metadata field, the images whose value the model cannot use
     stage_seconds: dict[str, float]
     finished: float  # seconds since the epoch
     model: str
@@ -58,6 +61,7 @@ class ScoreSummary(BaseModel, frozen=True):
         gauge("error_images", "Images in the source that have an error row").set(self.errors)
         gauge("new_error_images", "Those that failed first in this run").set(self.new_errors)
         gauge("vanished_images", "Stored rows whose image is gone").set(self.vanished)
+        gauge("out_of_reach_images", "Stored rows whose folder is away").set(self.out_of_reach)
         gauge("images_per_second", "Over the whole run").set(self.images_a_second)
         gauge("finished_timestamp_seconds", "When the run ended").set(self.finished)
         stages = gauge("stage_seconds", "Time by stage", "stage")
@@ -112,7 +116,7 @@ def describe(results: Results, paths: pa.ChunkedArray) -> pa.ChunkedArray:
     if others := pc.sum(pc.not_equal(rows["precision"], usual)).as_py():
         say(f"At fp32, on machines without {usual}: {counted(others, 'image')}")
     if failed := rows.filter(rows["error"].is_valid()):
-        say(f"Could not read {counted(len(failed), 'file')}; the `error` column has each reason:")
+        warn(f"Could not read {counted(len(failed), 'file')}; the `error` column has each reason:")
         for row in failed[-5:].to_pylist():  # the latest
-            say(f"  {row['path']}: {row['error']}")
+            warn(f"  {row['path']}: {row['error']}")
     return failed["path"]

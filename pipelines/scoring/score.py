@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dermray.cluster import has_cluster, ray_session, require_visible, resources
-from dermray.console import counted, duration, progress, say
+from dermray.console import counted, duration, progress, say, warn
 from dermray.datasets.cases import Tables
 from dermray.errors import UserError, require_known
 from dermray.images.sources import image_files, open_sources
@@ -21,7 +21,8 @@ from dermray.model.heatmaps import require_head
 from dermray.model.predictor import Predictor, Views, parse_views
 from dermray.model.runtimes import Backend, Precision, RuntimeName, choose_backend, usable_cores
 from dermray.model.spec import ModelSpec
-from dermray.pipelines.scoring.changes import find_changes, with_metadata
+from dermray.pipelines.scoring.changes import Changes, table_cells
+from dermray.pipelines.scoring.provenance import Absent, find_absent, place_source, unreachable
 from dermray.pipelines.scoring.run_summary import (
     SUMMARY_FILE,
     ScoreSummary,
@@ -30,6 +31,7 @@ from dermray.pipelines.scoring.run_summary import (
     versions,
 )
 from dermray.results import ResultsManifest, ResultsWriter, write_results
+from dermray.results.details import is_among
 from dermray.shards import ShardScorer
 from dermray.storage.locations import Location
 from dermray.storage.outputs import check_output, write_output
@@ -80,7 +82,8 @@ def score(
         images = stack.enter_context(open_sources([source], columns=columns or {}))
         if not len(images):
             raise UserError(f"{source} holds no images. Nothing was changed.")
-        images = with_metadata(images, Tables(metadata=metadata, columns=columns or {}))
+        tables = Tables(metadata=metadata, columns=columns or {})
+        cells = table_cells(images, tables)
 
         watch.turn_to("starting")
         backend, earlier = None, read_manifest(folder, ResultsManifest)
@@ -101,26 +104,50 @@ def score(
         )
         watch.turn_to("comparing")
         writer = stack.enter_context(write_results(folder, settings))
-        changes = find_changes(images, writer.results)
-        writer.expect_changes(changes.replaced)
-        if prune and len(changes.vanished):
-            writer.expect_changes(changes.vanished)
-            writer.remove(changes.vanished.to_pylist())
-        if todo := len(changes.to_score):
-            watch.turn_to("starting")
-            backend = backend or choose(chosen)
-            batches = _scored(changes.to_score, opened, backend, settings, engine, stack)
-            watch.turn_to("scoring")
-            _commit_as_they_come(batches, writer, todo, watch)
+        faults, is_kept = set(unreachable(images)), ~writer.erased.covers_files(images)
+        images, cells = images.filter(is_kept), cells.filter(is_kept)
+        number, sources = place_source(Location.of(source), images, writer.results)
+        if len(images):
+            writer.save(sources=sources)
+
+        def carry_out(changes: Changes) -> Changes:
+            nonlocal backend
+            writer.expect_changes(changes.replaced)
+            due = changes.to_score
+            while len(due):
+                watch.turn_to("starting")
+                backend = backend or choose(chosen)
+                batches = _scored(due, opened, backend, settings, engine, stack)
+                watch.turn_to("scoring")
+                due = _commit_as_they_come(batches, len(due), changes, number, writer, watch)
+            return changes
+
+        changes = carry_out(Changes(images, cells, writer.results, writer.without_heatmap))
+        due = changes.to_score["path"].chunks
+        if len(changes.to_score) and tables.has_rows:
+            # Only now is it known which files are copies of those that the tables name.
+            has_row = is_among(images["path"], writer.results.read(["path"])["path"])
+            copies = Changes(
+                images.filter(has_row), cells.filter(has_row), writer.results, retry=False
+            )
+            due += carry_out(copies).to_score["path"].chunks
+
         watch.turn_to("summing up")
-        failed = describe(writer.results, images["path"])
+        absent = find_absent(Location.of(source), number, images, faults, writer.results)
+        if prune and len(absent.gone):  # last, as a moved file takes its details from its old row
+            writer.remove(absent.gone)
+        held = writer.results.read(["path"])["path"]
+        paths = images["path"].filter(is_among(images["path"], held))
+        failed = describe(writer.results, paths)
         summary = ScoreSummary(
-            images=len(images),
-            scored=todo,
+            images=len(paths),
+            scored=is_among(paths, pa.chunked_array(due, paths.type)).sum(),
             errors=len(failed),
-            first_tries=len(changes.hopeful),
-            new_errors=len(failed.filter(pc.is_in(failed, changes.hopeful))),
-            vanished=len(changes.vanished),
+            first_tries=is_among(changes.first_tries, paths).sum(),
+            new_errors=is_among(failed, changes.first_tries).sum(),
+            vanished=len(absent.gone),
+            out_of_reach=len(absent.out_of_reach),
+            erased=len(is_kept) - len(paths),
             stage_seconds=watch.read(),
             finished=time.time(),
             model=opened.spec.fingerprint,
@@ -131,12 +158,25 @@ def score(
 
     if prometheus:
         write_output(prometheus, summary.for_prometheus())
+    _report(summary, absent, prune, out)
+    return summary
+
+
+def _report(summary: ScoreSummary, absent: Absent, prune: bool, out: Pathlike) -> None:
     if summary.vanished:
         fate = "were pruned" if prune else "are kept; --prune removes them"
         say(f"The rows of {counted(summary.vanished, 'image')} no longer in the source {fate}.")
-    skipped = f" ({len(images) - todo:,} more were up to date)" if todo < len(images) else ""
-    say(f"Scored {counted(todo, 'image')} in {duration(summary.seconds)}{skipped}: {out}")
-    return summary
+    if summary.out_of_reach:
+        warn(
+            f"Kept the rows of {counted(summary.out_of_reach, 'image')} that may only be out of "
+            f"reach, such as {absent.out_of_reach[0]}. If they are gone for good, delete their "
+            "empty folder, broken link or damaged archive, and run with --prune."
+        )
+    if summary.erased:
+        warn(f"Left out {counted(summary.erased, 'erased image')} that the source still holds.")
+    current = summary.images - summary.scored
+    skipped = f" ({current:,} more were up to date)" if current else ""
+    say(f"Scored {counted(summary.scored, 'image')} in {duration(summary.seconds)}{skipped}: {out}")
 
 
 def _backend(
@@ -206,16 +246,25 @@ def _shards(images: pa.Table, core_seconds: float, cores: int) -> list[pa.Table]
 
 
 def _commit_as_they_come(
-    batches: Iterator[pa.Table], writer: ResultsWriter, total: int, watch: Stopwatch
-) -> None:
+    batches: Iterator[pa.Table],
+    total: int,
+    changes: Changes,
+    source_number: int,
+    writer: ResultsWriter,
+    watch: Stopwatch,
+) -> pa.Table:
+    """Returns the listing of those that must be scored again, with their own details."""
     waiting: list[pa.Table] = []
+    again = [changes.to_score[:0]]
     last_commit = time.monotonic()
 
     def commit() -> None:
         rows = pa.concat_tables(waiting)
         waiting.clear()
         with watch.aside("writing"):
-            writer.add(rows)
+            rows, others = changes.confirm(rows)
+            again.append(others)
+            writer.add(rows, source_number)
 
     with progress("Scoring", total) as advance:
         try:
@@ -228,3 +277,4 @@ def _commit_as_they_come(
         finally:
             if waiting:
                 commit()
+    return pa.concat_tables(again)

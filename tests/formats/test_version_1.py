@@ -6,6 +6,7 @@ from hashlib import sha256
 from pathlib import Path
 
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 
 import dermray
@@ -83,3 +84,45 @@ def test_the_index_finds_its_recorded_neighbours():
     assert (
         index.model.spec.embedding_fingerprint == fingerprint == RECORDED["embedding_fingerprint"]
     )
+
+
+def test_updated_results_have_one_schema_in_every_part(tmp_path):
+    copy = shutil.copytree(STORED / "results", tmp_path / "results")
+    draw_lesion("melanoma", 7).save(new := tmp_path / "new.jpg")
+    dermray.score(new, STORED / "model", copy)
+    first, *others = map(pq.read_schema, copy.glob("*.parquet"))
+    assert "outline" in first.names
+    assert all(schema == first for schema in others)
+    assert open_results(copy).manifest.version == 2
+
+
+def test_another_folder_may_not_overwrite_the_stored_rows(tmp_path):
+    copy = shutil.copytree(STORED / "results", tmp_path / "results")
+    (tmp_path / "other").mkdir()
+    draw_lesion("melanoma", 7).save(tmp_path / "other" / PHOTO.name)
+    with pytest.raises(dermray.UserError, match="of another source"):
+        dermray.score(tmp_path / "other", STORED / "model", copy)
+
+
+def test_both_are_erased_from_without_their_model(tmp_path):
+    folders = [shutil.copytree(STORED / name, tmp_path / name) for name in ("results", "index")]
+    summary = dermray.erase(folders, images=PHOTO.stem)
+    assert (list(summary.removed.values()), summary.source_files) == ([1, 1], [PHOTO.name])
+    assert (len(pd.read_parquet(folders[0])), len(dermray.open_index(folders[1]))) == (5, 5)
+    assert dermray.score(PHOTO, STORED / "model", folders[0]).erased == 1
+
+
+def test_an_id_that_was_erased_with_its_zeros_stays_erased_without_them(tmp_path):
+    results, index = (shutil.copytree(STORED / n, tmp_path / n) for n in ("results", "index"))
+    erased = index / f"erased-dr{'0' * 22}.txt"
+    manifest = json.loads((index / "_manifest.json").read_text()) | {"erased_file": erased.name}
+    (index / "_manifest.json").write_text(json.dumps(manifest))
+    erased.touch()
+    with pytest.raises(dermray.UserError, match="missing or damaged"):
+        dermray.add_to_index(index, results)
+    erased.write_text(sha256(b"('patient', '00482')").hexdigest()[:24])
+    for number in (7, 8):  # before the index is of version 2, and after
+        draw_lesion("melanoma", number).save(new := tmp_path / f"new{number}.jpg")
+        (table := tmp_path / "ids.csv").write_text(f"image,patient_id\n{new.name},482\n")
+        dermray.score(new, STORED / "model", results, metadata=table)
+        assert dermray.add_to_index(index, results).cases == 6

@@ -25,7 +25,7 @@ def thumbnail_of(name):
 class Archive:
     """A RESULTS folder and a model without weights, both under `folder`."""
 
-    def __init__(self, folder, width=8, model="plain"):
+    def __init__(self, folder, width=8, model="plain", **settings):
         self.folder = Location.of(folder)
         self.results = self.folder / "results"
         backbone = BackboneSpec(
@@ -39,7 +39,10 @@ class Archive:
             gflops=0,
         )
         self.spec = ModelSpec(
-            members=[Member(backbone=backbone)], views=standard_views()[:1], classes=["guess"]
+            members=[Member(backbone=backbone)],
+            views=standard_views()[:1],
+            classes=["guess"],
+            **settings,
         )
         Model(self.spec).save(self.folder / "model")
         self._settings = ResultsManifest(
@@ -71,8 +74,7 @@ class Archive:
     def prune(self, names):
         paths = [f"{name}.jpg" for name in names]
         with write_results(self.results, self._settings) as writer:
-            writer.expect_changes(pa.array(paths))
-            writer.remove(paths)
+            writer.remove(pa.array(paths, pa.string()))
 
     def open(self):
         return open_results(self.results)

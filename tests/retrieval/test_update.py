@@ -143,7 +143,7 @@ def test_a_file_that_is_locked_for_a_night_keeps_its_case_but_not_against_consen
     names = ["ann-1", "bob-1", "cat-1", "new"]
     archive.score(names, VECTORS[:4], retry=[True, True, False, True], **failed)
     add_to_index(index, archive.results, archive.tables(["ann-1"], label=["nv"], consent=["no"]))
-    assert held(index).keys() == {"ann-2", "ann-3", "bob-1", "bob-2"}
+    assert held(index).keys() == {"ann-2", "ann-3", "bob-1", "bob-2", "cat-1"}
     assert held(index)["bob-1"].label == "mel"
 
 

@@ -172,23 +172,6 @@ def test_changed_metadata_is_rescored_and_absent_metadata_is_kept(score, tmp_pat
     assert stored(tmp_path / "out")["age"].tolist()[:3] == [35, 40, 50]
 
 
-def test_another_photo_under_an_old_name_is_not_the_old_patients(archive, score, tmp_path, capsys):
-    table = tmp_path / "metadata.csv"
-    table.write_text(
-        "image,patient_id\ndrawn_0000_0,p1\ndrawn_0000_1,p2\ndrawn_0001_0,p4\nuploading,p3\n"
-    )
-    (archive / "uploading.jpg").touch()
-    score(metadata=table)
-    for name in ("drawn_0000_0.jpg", "uploading.jpg"):
-        shutil.copy(archive / "drawn_0002_0.jpg", archive / name)
-    os.utime(archive / "drawn_0000_1.jpg", (1, 1))
-    os.truncate(archive / "drawn_0001_0.jpg", 0)
-    assert score().scored == 4
-    patients = stored(tmp_path / "out")["patient_id"].dropna().to_dict()
-    assert patients == {"drawn_0000_1.jpg": "p2", "drawn_0001_0.jpg": "p4", "uploading.jpg": "p3"}
-    assert "metadata of 1 replaced file, such as drawn_0000_0.jpg" in capsys.readouterr().err
-
-
 def test_each_table_changes_only_its_own_fields_of_its_own_images(score, tmp_path):
     ages, sexes = tmp_path / "ages.csv", tmp_path / "sexes.csv"
     ages.write_text("image,age\ndrawn_0000_0,30\ndrawn_0000_1,40\ndrawn_0001_0,50\n")

@@ -1,0 +1,96 @@
+"""No row is lost to another source, or to an absence that may be an accident."""
+
+import os
+import shutil
+
+import pytest
+
+from dermray import UserError
+from tests.clinic import Clinic, hash_of, photo
+
+
+@pytest.fixture
+def clinic(tmp_path):
+    clinic = Clinic(tmp_path)
+    for number, path in enumerate(["x.bmp", "y.bmp", "share/2020/z.bmp"]):
+        clinic.put(path, number)
+    return clinic
+
+
+@pytest.fixture
+def other(tmp_path):
+    return Clinic(tmp_path / "other")
+
+
+def test_another_source_may_not_overwrite_a_row(clinic, other):
+    clinic.score()
+    stat = (clinic.photos / "x.bmp").stat()
+    os.utime(other.put("x.bmp", 7), ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    with pytest.raises(UserError, match=f"holds x.bmp of {clinic.photos}.*its own --out"):
+        clinic.score(source=other.photos)
+    assert clinic.rows("sha256")["x.bmp"] == hash_of(photo(0))
+
+
+def test_each_source_replaces_and_prunes_only_its_own_rows(clinic, other):
+    clinic.score()
+    other.put("v.bmp", 7), other.put("w.bmp", 8)
+    clinic.score(source=other.photos, prune=True)
+    (other.photos / "w.bmp").unlink()
+    assert clinic.score(source=other.photos, prune=True).vanished == 1
+    assert clinic.score(prune=True).vanished == 0
+    assert clinic.rows("status").keys() == {"x.bmp", "y.bmp", "share/2020/z.bmp", "v.bmp"}
+    other.put("x.bmp", 9)
+    with pytest.raises(UserError, match=r"holds x\.bmp"):
+        clinic.score(source=other.photos)
+
+
+def test_a_source_that_moved_is_the_same_source(clinic, other):
+    clinic.score()
+    shutil.move(clinic.photos, other.photos)
+    other.put("x.bmp", 7)
+    (other.photos / "y.bmp").rename(other.photos / "renamed.bmp")
+    summary = clinic.score(source=other.photos, prune=True)
+    assert (summary.scored, summary.vanished) == (2, 1)
+    assert clinic.rows("sha256")["x.bmp"] == hash_of(photo(7))
+
+
+@pytest.mark.parametrize("absence", ["dangling link", "empty mount point"])
+def test_a_share_that_is_away_for_a_night_loses_nothing(clinic, absence):
+    share, server, away = clinic.photos / "share", clinic.folder / "server", clinic.folder / "away"
+    share.rename(server)
+    share.symlink_to(server)
+    clinic.score("image,patient_id\nz,P1\n")
+    clinic.build("image,diagnosis\nx,nevus\nz,melanoma\n")
+    server.rename(away)
+    if absence == "empty mount point":
+        server.mkdir()
+    (clinic.photos / "y.bmp").unlink()
+    clinic.score(prune=True), clinic.add()
+    away.rename(server)
+    clinic.score(prune=True), clinic.add()
+    assert clinic.cases("label") == {"x.bmp": "nevus", "share/2020/z.bmp": "melanoma"}
+    assert clinic.rows("patient_id") == {"x.bmp": None, "share/2020/z.bmp": "P1"}
+
+
+def test_a_linked_photo_that_is_away_for_a_night_keeps_its_case(clinic):
+    link, server, away = clinic.photos / "x.bmp", clinic.folder / "x.bmp", clinic.folder / "away"
+    link.rename(server)
+    link.symlink_to(server)
+    clinic.score(), clinic.build("image,diagnosis\nx,nevus\n")
+    for old, new in [(server, away), (away, server)]:
+        old.rename(new)
+        clinic.score(prune=True), clinic.add()
+    assert clinic.cases("label")["x.bmp"] == "nevus"
+
+
+def test_an_emptied_folder_is_pruned_once_it_is_deleted_or_its_files_turn_up(clinic, capsys):
+    clinic.put("old/moved.bmp", 7)
+    clinic.score()
+    (clinic.photos / "old/moved.bmp").rename(clinic.photos / "moved.bmp")
+    (clinic.photos / "share/2020/z.bmp").unlink()
+    summary = clinic.score(prune=True)
+    assert (summary.vanished, summary.out_of_reach) == (1, 1)
+    assert "delete their empty folder" in capsys.readouterr().err
+    shutil.rmtree(clinic.photos / "share")
+    clinic.score(prune=True)
+    assert clinic.rows("status").keys() == {"x.bmp", "y.bmp", "moved.bmp"}
