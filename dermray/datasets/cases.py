@@ -12,7 +12,8 @@ from dermray.console import counted, say, warn
 from dermray.datasets import agreement
 from dermray.datasets.agreement import Claims
 from dermray.datasets.folder_labels import read_folders
-from dermray.datasets.joining import Joined, claims_of, join, read_given
+from dermray.datasets.inner_fields import inner_records
+from dermray.datasets.joining import Joined, behind, claims_of, have_rows, join, read_given
 from dermray.errors import ImageError, UserError, suggestion
 from dermray.images.sources import image_files, path_columns
 from dermray.tables.cells import parse_column
@@ -53,8 +54,8 @@ def read_cases(
     Args:
         images: `path` and `image_id`, and if they are known `source`, `lesion_id`, `patient_id`
             and `sha256`. With hashes, or a whole listing, an id may name identical files.
-        folder_labels: take classes from folder names, if no table gives labels or tags, and the
-            split from folders named train, val and test.
+        folder_labels: take classes from a source's own fields or folder names, if no table gives
+            labels or tags, and the split from folders named train, val and test.
         extra: further columns of the tables to keep, as text.
         listed_for: any of `CASE_COLUMNS` and `extra`. Each gets a column `listed_<name>`, which
             says whether a table has a cell for the image, even a blank or `unknown` one.
@@ -78,19 +79,20 @@ def join_tables(
 
     Also gives how many images, at least, the truth names beyond these.
     """
-    files = pd.DataFrame(index=pd.RangeIndex(len(images)))
-    for name in ("path", "image_id", "source", "lesion_id", "patient_id", "sha256"):
-        if name in images.column_names:
-            files[name] = pd.Series(images[name].cast(pa.large_string()), dtype="str")
-        elif name != "sha256":
-            files[name] = _missing(len(files), "str")
-    # Only for truth: scoring must not read an archive's files just to join its metadata.
-    if (tables.labels or tables.tags) and "file" in images.column_names and "sha256" not in files:
-        files["sha256"] = _hashes_of_likely_copies(images, files["image_id"])
-    cases = pd.DataFrame({name: _missing(len(files), t) for name, t in CASE_COLUMNS.items()})
+    cases = pd.DataFrame({name: _missing(len(images), t) for name, t in CASE_COLUMNS.items()})
     label_map = LabelMap.read(tables.label_map)
-    read = read_given(tables, label_map, path_columns(images))
+    has_truth = bool(tables.labels or tables.tags)
+    inner = inner_records(images, folder_labels and not has_truth, tables.columns, label_map)
+    files = _files(images, inner)
+    # Only for truth: scoring must not read an archive's files just to join its metadata.
+    if has_truth and "file" in images.column_names and "sha256" not in files:
+        files["sha256"] = _hashes_of_likely_copies(images, files["image_id"])
+    read = read_given(tables, label_map, [*path_columns(images), *(inner.rows if inner else ())])
     joined, cases["lesion_id"], cases["patient_id"] = join(read, files, tables.columns)
+    unmatched = max((table.unmatched() for table in joined if table.records.has_truth), default=0)
+    if inner:
+        joined.append(behind(inner, joined))
+        has_truth |= inner.has_truth
 
     paths = files["path"]
     for field, resolve in agreement.RESOLVERS.items():
@@ -101,13 +103,12 @@ def join_tables(
         one_a_row = [_has_one_tag_a_row(j.records) for j in joined if "tags" in j.records.values]
         cases["tags"] = agreement.agreed_tags(tags, paths, one_a_row)
     labels = claims_of(joined, "label")
-    cases["listed"] = _have_rows(joined, len(files))
+    cases["listed"] = have_rows(joined, len(files))
     for field in listed_for:
         with_field = [j for j in joined if _has_column_for(j.records, field)]
-        cases[f"listed_{field}"] = _have_rows(with_field, len(files))
+        cases[f"listed_{field}"] = have_rows(with_field, len(files))
     if folder_labels and len(files):
         folders = read_folders(files)
-        has_truth = bool(tables.labels or tables.tags)
         if not has_truth:
             labels = [_folder_claims(folders["label"], label_map)]
         usable = cases["listed"] if has_truth else folders["label"].notna()
@@ -131,8 +132,22 @@ def join_tables(
     for name in (*extra, *present):
         if name not in cases:
             cases[name] = _extra_column(name, joined, files)
-    truth = [table for table in joined if table.records.has_truth]
-    return cases, max((table.unmatched() for table in truth), default=0)
+    return cases, unmatched
+
+
+def _files(images: pa.Table, inner: Records | None) -> pd.DataFrame:
+    """All that a table's row can name an image by."""
+    files = pd.DataFrame(index=pd.RangeIndex(len(images)))
+    for name in ("path", "image_id", "source", "lesion_id", "patient_id", "sha256"):
+        if name in images.column_names:
+            files[name] = pd.Series(images[name].cast(pa.large_string()), dtype="str")
+        elif name != "sha256":
+            files[name] = _missing(len(files), "str")
+    for role in ("lesion", "patient"):
+        if inner and role in inner.values:
+            ids = inner.values[role].set_axis(files.index)
+            files[f"{role}_id"] = files[f"{role}_id"].fillna(ids)
+    return files
 
 
 def _folder_claims(folders: pd.Series, label_map: LabelMap) -> Claims:
@@ -159,13 +174,6 @@ def _hashes_of_likely_copies(listing: pa.Table, ids: pd.Series) -> pd.Series:
 def _missing(length: int, dtype: str) -> pd.Series:
     blank = pd.Series([None], dtype=dtype)
     return blank.take(np.zeros(length, int)).reset_index(drop=True)
-
-
-def _have_rows(joined: Sequence[Joined], count: int) -> np.ndarray:
-    found = np.zeros(count, bool)
-    for table in joined:
-        found[table.images] = True
-    return found
 
 
 def _has_column_for(records: Records, field: str) -> bool:

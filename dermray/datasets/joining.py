@@ -9,6 +9,7 @@ import pandas as pd
 from dermray.console import counted, say, warn
 from dermray.datasets import agreement
 from dermray.datasets.agreement import Claims
+from dermray.datasets.inner_fields import read_tables_or_shards
 from dermray.errors import UserError
 from dermray.tables.columns import (
     check_chosen,
@@ -21,7 +22,6 @@ from dermray.tables.image_columns import find_image_columns, image_names
 from dermray.tables.label_map import LabelMap
 from dermray.tables.matching import Pairs, match_ids, match_names
 from dermray.tables.options import KINDS, Tables
-from dermray.tables.reading import read_tables
 from dermray.tables.records import Records, read_records
 from dermray.vocabulary.ids import id_keys
 
@@ -47,13 +47,33 @@ def claims_of(joined: Sequence[Joined], role: str) -> list[Claims]:
     return [j.claims(j.records.values[role]) for j in joined if role in j.records.values]
 
 
+def have_rows(joined: Sequence[Joined], count: int) -> np.ndarray:
+    found = np.zeros(count, bool)
+    for table in joined:
+        found[table.images] = True
+    return found
+
+
+def behind(inner: Records, given: Sequence[Joined]) -> Joined:
+    """A source's own fields, less those for which a table that the user gave has a cell."""
+    if inner.layout.roles:
+        say(f"{inner.name}: {inner.layout}")
+    for note in inner.notes:
+        warn(f"  {note}")
+    for role, values in inner.values.items():
+        tables = [table for table in given if role in table.records.values]
+        inner.values[role] = values.mask(have_rows(tables, len(values)))
+    rows = np.flatnonzero(inner.rows.notna().any(axis=1))
+    return Joined(inner, rows, rows)
+
+
 def read_given(tables: Tables, label_map: LabelMap, of_sources: list[str]) -> list[list[Records]]:
     """The tables at each path given. One given twice, as labels and as tags say, is read once."""
     kinds: dict[str, set[str]] = {}
     for kind in KINDS:
         for path in tables.paths(kind):
             kinds.setdefault(str(path), set()).add(kind)
-    read = {path: read_tables(path) for path in kinds}
+    read = {path: read_tables_or_shards(path) for path in kinds}
     if read:
         every = [table.rows for parts in read.values() for table in parts]
         check_chosen(tables.columns, [*every, pd.DataFrame(columns=of_sources)])

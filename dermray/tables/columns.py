@@ -57,7 +57,11 @@ def check_chosen(chosen: Mapping[str, str], tables: Collection[pd.DataFrame]) ->
 
 
 def find_layout(
-    table: pd.DataFrame, name: str, kinds: Collection[str], chosen: Mapping[str, str]
+    table: pd.DataFrame,
+    name: str,
+    kinds: Collection[str],
+    chosen: Mapping[str, str],
+    needs_label: bool = True,
 ) -> Layout:
     """Give columns their roles. `kinds` says how the table was given: labels, tags or metadata."""
     if table.empty:
@@ -94,7 +98,12 @@ def find_layout(
         found["label"] = _one_hot(flags, name)
         if not found["label"] and not _says_malignant(table, found.get("malignant", [])):
             others = _without(free, found | {"malignant": []})
-            found["label"] = _diagnosis_column(table, others, has_header, name)
+            found["label"] = _diagnosis_column(others, has_header)
+            if needs_label and not found["label"]:
+                raise UserError(
+                    f"{name} has no column that is clearly the diagnosis. Name it with --column "
+                    f"label=NAME, or one-hot columns with label=A,B. It has: {listed(table)}."
+                )
     if found.get("tags") == [] and "tags" in kinds:
         flags.check_clean(name, "tags")
         found["tags"] = _tag_columns(_without(flags.clean, found), name)
@@ -180,19 +189,12 @@ def _has_tier(found: Mapping[str, list[str]], role: str, tiers: slice) -> bool:
     return any(name_key(column) in keys for column in found.get(role, ()))
 
 
-def _diagnosis_column(
-    table: pd.DataFrame, free: pd.DataFrame, has_header: bool, name: str
-) -> list[str]:
+def _diagnosis_column(free: pd.DataFrame, has_header: bool) -> list[str]:
     """Where no column's name tells: the one that holds diagnoses, or else the second of two."""
     found = [column for column in free if _share_understood(free[column], _is_diagnosis) > 0.5]
     if not found and not has_header:
         found = list(free)[1:]
-    if len(found) != 1:
-        raise UserError(
-            f"{name} has no column that is clearly the diagnosis. Name it with --column "
-            f"label=NAME, or one-hot columns with label=A,B. It has: {listed(table)}."
-        )
-    return found
+    return found if len(found) == 1 else []
 
 
 def _share_understood(cells: pd.Series, test: Callable[[str], bool]) -> float:
