@@ -64,6 +64,10 @@ def agreed(field: str, claims: Sequence[Claims], paths: pd.Series, resolve: Reso
     """The field's value for each of `paths`, missing where no row gives one."""
     values = pd.concat([c.values for c in claims], ignore_index=True)
     images = np.concatenate([c.images for c in claims])
+    if np.bincount(images).max(initial=0) <= 1:  # one row for each image, so none can disagree
+        rows = np.full(len(paths), -1)
+        rows[images] = np.arange(len(images))
+        return pd.Series(values.array.take(rows, allow_fill=True), dtype=values.dtype)
     codes, distinct = values.factorize()
     given = np.flatnonzero(codes >= 0)
     holder = np.full(len(paths), len(values))  # which claim each image's value comes from

@@ -33,11 +33,11 @@ def top_row(rows: Rows) -> int:
 def find_header(rows: Rows) -> tuple[list[str], int]:
     """The column names, and the position of the first row of data."""
     top = top_row(rows)
-    stripped = ([cell.strip(SPACES) for cell in row] for row in rows[top:HEADER_WITHIN_ROWS])
-    first, *below = [row for row in stripped if any(row)] or [[]]
+    plain = ([cell.strip(SPACES).lower() for cell in row] for row in rows[top:HEADER_WITHIN_ROWS])
+    first, *below = [row for row in plain if any(row)] or [[]]
     if _is_data(first, below):
         return numbered_columns(max(map(len, rows[top:]))), top
-    return first, top + 1
+    return list(rows[top]) if first else [], top + 1
 
 
 def numbered_columns(count: int) -> list[str]:
@@ -49,7 +49,7 @@ def _is_data(first: list[str], below: Rows) -> bool:
     """A row of data has a file's name, an id like those below it, or a word that recurs there."""
     if not first or known_names(first):
         return False
-    if any(re.search(f".{IMAGE_SUFFIX}$", cell, re.IGNORECASE) for cell in first):
+    if any(re.search(f".{IMAGE_SUFFIX}$", cell) for cell in first):
         return True
     if first in below:  # files were joined, each with its header
         return False
@@ -61,5 +61,5 @@ def _is_data(first: list[str], below: Rows) -> bool:
 
 
 def _shape(text: str) -> str:
-    """What ids of one series share: `ISIC_0` for `ISIC_0024306`, and `0` for a hash."""
+    """What ids of one series share: `isic_0` for `isic_0024306`, and `0` for a hash."""
     return re.sub(r"^[0-9a-f-]{16,}$|\d+", "0", text)

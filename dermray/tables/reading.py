@@ -79,7 +79,7 @@ def _read_file(file: Location) -> pd.DataFrame:
         table = _read_parquet(file)
     elif (data := file.read_bytes()).startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         table = _read_workbook(data, file)
-    elif _JSON.match(text := _decoded(data, file)):
+    elif _JSON.match(text := _decoded(data, file)) or file.name.endswith((".json", ".jsonl")):
         cells = read_json(text, str(file))
         table = _named(list(cells), [pa.array(c, pa.string()) for c in cells.values()], 1, file)
     else:

@@ -191,6 +191,7 @@ def test_notes_of_several_lines_and_inch_marks_are_no_stray_quotes(tmp_path):
     [
         [["ISIC_0000000", "benign"], ["ISIC_0000001", "malignant"]],
         [["3", "0.0"], ["12", "1.0"]],
+        [["IMG1", "acne"], ["img2", "pinta"]],
         [["TRAIN", "photos/a.jpg", "acne"]],
         [["first", "acne"], ["second", "pinta"], ["third", "acne"]],
     ],
