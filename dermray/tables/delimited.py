@@ -33,7 +33,7 @@ def read_delimited(text: str, name: str) -> tuple[list[str], list[pa.ChunkedArra
         ) from error
     if '"' in text and len(table) < _count_lines(text) + 1:  # a cell holds a line break
         _check_quotes(text, delimiter, len(names), name)
-    columns = table[start:].columns
+    columns = table[start:-1].columns
     for beyond in columns[len(names) :]:
         if (filled := beyond.cast(pa.string()).to_pandas().fillna("").str.strip().ne("")).any():
             raise UserError(
