@@ -116,11 +116,12 @@ def _latest_first(stored: pa.Table, remembered: pa.Table) -> pa.Table:
 def _likely_hashes(images: pa.Table, own: pa.Table, stored: pa.Table) -> Cells:
     """A file of the same size is most likely what it was, and a moved one keeps its time."""
     likely = pc.if_else(pc.equal(images["size"], own["size"]), own["sha256"], None)
-    if not (len(stored) and likely.null_count):
+    absent = stored.filter(~is_among(stored["path"], images["path"]))
+    if not (len(absent) and likely.null_count):
         return likely
 
     def stamps(files: pa.Table) -> Cells:
         size, version = (files[name].cast(pa.string()) for name in _FILE)
         return pc.binary_join_element_wise(size, version, " ")
 
-    return pc.coalesce(likely, first_value(stamps(images), stamps(stored), stored["sha256"]))
+    return pc.coalesce(likely, first_value(stamps(images), stamps(absent), absent["sha256"]))

@@ -57,6 +57,7 @@ def place_source(
 
 
 def unreachable(listing: pa.Table) -> list[str]:
+    """The dangling links and damaged archives. What they hold is unknown, not gone."""
     is_faulty = pc.or_(listing["fault"].is_valid(), pc.equal(listing["version"], ""))
     return listing["path"].filter(is_faulty).to_pylist()
 
@@ -66,7 +67,7 @@ def find_absent(
 ) -> Absent:
     """Call it once the listed images have their rows, as those show which files only moved.
 
-    `faults` are the links, folders and archives that could not be listed.
+    `faults` are from `unreachable`.
     """
     rows = results.read(
         ["path", "sha256", "patient_id", "size", "version", "retry", "source_number"]
@@ -112,14 +113,12 @@ def _moved_source(images: pa.Table, rows: pa.Table, numbers: np.ndarray) -> int 
         own = np.flatnonzero(numbers == number)
         sample = rows.take(np.random.default_rng(0).permutation(own)[:_SAMPLE])
         # Each image's likeliest files: the one with its path, its name and its size.
-        alike = images.filter(is_among(images["size"], sample["size"]))
-        alike = images if sample["size"].null_count else alike
         places = {
             place
             for key in ("path", "image_id", "size")
-            for place in pc.index_in(sample[key], alike[key]).drop_null().to_pylist()
+            for place in pc.index_in(sample[key], images[key]).drop_null().to_pylist()
         }
-        files = alike.take(pa.array(places, pa.int64()))
+        files = images.take(pa.array(places, pa.int64()))
         found = is_among(sample["sha256"], pa.array(list(_hashes(files)), pa.string()))
         if found.mean() > 0.5:
             return number

@@ -14,6 +14,7 @@ from pydantic import BaseModel, computed_field
 from dermray import __version__
 from dermray.console import counted, say, warn
 from dermray.results import Results
+from dermray.vocabulary.patient import Patient
 
 SUMMARY_FILE = "_summary.json"
 _LIBRARIES = ("ray", "openvino", "torch", "timm", "pillow", "pyarrow")
@@ -100,6 +101,18 @@ def versions() -> dict[str, str]:
     """Read from the packages' records, as importing them would take seconds."""
     found = {name: each.version for name in _LIBRARIES for each in distributions(name=name)}
     return {"dermray": __version__, "python": platform.python_version(), **found}
+
+
+def count_unused(results: Results, paths: pa.ChunkedArray) -> dict[str, int]:
+    """By metadata field, how many of these images have a value that the model cannot use."""
+    fields = ["age", "sex", "site"]
+    rows = results.read(["path", *fields])
+    patients = rows.filter(pc.is_in(rows["path"], paths)).group_by(fields)
+    unused: Counter[str] = Counter()
+    for row in patients.aggregate([([], "count_all")]).to_pylist():
+        for field in results.spec.unused(Patient(*(row[name] for name in fields))):
+            unused[field] += row["count_all"]
+    return dict(sorted(unused.items()))
 
 
 def describe(results: Results, paths: pa.ChunkedArray) -> pa.ChunkedArray:

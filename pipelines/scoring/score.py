@@ -27,6 +27,7 @@ from dermray.pipelines.scoring.run_summary import (
     SUMMARY_FILE,
     ScoreSummary,
     Stopwatch,
+    count_unused,
     describe,
     versions,
 )
@@ -148,6 +149,7 @@ def score(
             vanished=len(absent.gone),
             out_of_reach=len(absent.out_of_reach),
             erased=len(is_kept) - len(paths),
+            unused=count_unused(writer.results, paths),
             stage_seconds=watch.read(),
             finished=time.time(),
             model=opened.spec.fingerprint,
@@ -172,6 +174,8 @@ def _report(summary: ScoreSummary, absent: Absent, prune: bool, out: Pathlike) -
             f"reach, such as {absent.out_of_reach[0]}. If they are gone for good, delete their "
             "empty folder, broken link or damaged archive, and run with --prune."
         )
+    for field, count in summary.unused.items():
+        warn(f"Unused: the model cannot use the {field} of {counted(count, 'image')}.")
     if summary.erased:
         warn(f"Left out {counted(summary.erased, 'erased image')} that the source still holds.")
     current = summary.images - summary.scored

@@ -78,3 +78,8 @@ def test_a_touched_file_keeps_its_details(clinic):
     os.utime(clinic.photos / "a.bmp", (1, 1))
     assert clinic.score().scored == 1
     assert (clinic.rows("age")["a.bmp"], clinic.rows("sha256")["a.bmp"]) == (30, hash_of(photo(1)))
+
+
+def test_metadata_that_the_model_cannot_use_is_counted(clinic, capsys):
+    assert clinic.score("image,site\na,oral mucosa\nb,\n").unused == {"site": 1}
+    assert "cannot use the site of 1 image" in capsys.readouterr().err
