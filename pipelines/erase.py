@@ -12,16 +12,15 @@ import pyarrow.compute as pc
 from dermray.console import counted, say
 from dermray.errors import UserError
 from dermray.model.membership import Membership
+from dermray.pipelines.scoring.provenance import file_in
 from dermray.results import ResultsManifest, ResultsWriter, open_results
 from dermray.results.erasure import IMAGES, Erased, Names, requests
 from dermray.storage.locations import Location
 from dermray.storage.store import Writer, read_manifest, stored_format
-from dermray.tables.options import TABLE_SUFFIXES
 
 Folder = str | os.PathLike[str] | Location
 
 _LEARNT_FROM = ["train", "validation"]
-_PATH_TABLES = (*TABLE_SUFFIXES, ".txt")  # their paths start at their folder
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ def erase(
     return ErasureSummary(
         removed={folder: removal.count for folder, removal in removals.items()},
         source_files=sorted(
-            _in_source(path, source) for path, source in files if source or path not in placed
+            file_in(source, path) for path, source in files if source or path not in placed
         ),
         models=sorted(
             {r.model or r.fingerprint for r in removals.values() if r.fingerprint in trained}
@@ -137,12 +136,3 @@ class _Index:
             )
         files = dict.fromkeys(gone["path"].to_pylist())
         return _Removal(len(gone), files, str(copy.folder), copy.spec.fingerprint, learnt)
-
-
-def _in_source(path: str, source: str | None) -> str:
-    if not source or path.startswith(("/", "s3://")):
-        return path
-    location = Location(source)
-    if location.name == path:
-        return source
-    return str((location.parent if source.lower().endswith(_PATH_TABLES) else location) / path)

@@ -18,6 +18,7 @@ from dermray.images.sources import ImageFile, image_files
 from dermray.results import Results
 from dermray.results.details import as_mask, is_among
 from dermray.storage.locations import Location
+from dermray.tables.options import TABLE_SUFFIXES
 
 _SAMPLE = 31  # stored images of a source that are looked for, to tell whether it has moved
 _READS_AT_ONCE = 8
@@ -29,6 +30,15 @@ class Absent:
 
     gone: pa.ChunkedArray
     out_of_reach: pa.ChunkedArray  # their absence may be an accident
+
+
+def file_in(source: str | None, path: str) -> str:
+    """Where a row's file is, as far as its source is known."""
+    if not source or path.startswith(("/", "s3://")):
+        return path
+    location = Location(source)
+    is_beside = location.name == path or source.lower().endswith((*TABLE_SUFFIXES, ".txt"))
+    return str((location.parent if is_beside else location) / path)
 
 
 def place_source(
@@ -131,11 +141,11 @@ def _refuse_namesakes(
     files = images.filter(is_among(images["path"], others["path"]))
     rows = others.take(pc.index_in(files["path"], others["path"]))
     for row, found in zip(rows.to_pylist(), _hashes(files), strict=True):
-        if found != row["sha256"]:
-            earlier = sources[row["source_number"] or 0] or "another source"
+        earlier, path = sources[row["source_number"] or 0], row["path"]
+        if found != row["sha256"] and file_in(earlier, path) != file_in(source.url, path):
             raise UserError(
-                f"{out} holds {row['path']} of {earlier}, and {source} has another file of that "
-                "name. Give this source its own --out, or score a folder that holds both."
+                f"{out} holds {path} of {earlier or 'another source'}, and {source} has another "
+                "file of that name. Give this source its own --out, or score a folder that holds both."
             )
 
 

@@ -44,6 +44,15 @@ def test_each_source_replaces_and_prunes_only_its_own_rows(clinic, other):
         clinic.score(source=other.photos)
 
 
+def test_a_file_of_the_source_may_be_scored_again_alone_or_from_a_list(clinic):
+    clinic.score()
+    (tonight := clinic.photos / "tonight.txt").write_text("y.bmp\n")
+    for number, source in [(7, clinic.photos / "y.bmp"), (8, tonight), (9, clinic.photos)]:
+        clinic.put("y.bmp", number)
+        assert clinic.score(source=source, prune=True).vanished == 0
+        assert clinic.rows("sha256")["y.bmp"] == hash_of(photo(number))
+
+
 def test_a_source_that_moved_is_the_same_source(clinic, other):
     clinic.score()
     shutil.move(clinic.photos, other.photos)
