@@ -152,7 +152,8 @@ def _with_cells(rows: pa.Table, digest: Cells, tables: Tables, extra: Sequence[s
 
 def _shared_between_copies(cases: pa.Table, extra: Sequence[str]) -> pa.Table:
     """A file without a cell takes that of an identical file. Any copy's ids are every copy's."""
-    digest, columns = cases["digest"], {}
+    digest = cases["digest"]
+    columns: dict[str, Cells] = {}
     for name in (*FACTS.names, *extra) if pc.count_distinct(digest).as_py() < len(cases) else ():
         given, listed = cases[f"given_{name}"], as_mask(cases[f"listed_{name}"])
         if name in IDS:

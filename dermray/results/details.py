@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-Cells = pa.Array | pa.ChunkedArray
+type Cells = pa.Array | pa.ChunkedArray
 
 
 def image_hashes(rows: pa.Table) -> Cells:

@@ -60,8 +60,8 @@ def place_source(
     elif not results.manifest.sources and images["path"][:2].to_pylist() == [source.name]:
         number = 0  # nothing says where these rows came from, and the user named this very file
     else:
-        number = _moved_source(images, rows, numbers)
-        number = len(sources) if number is None else number
+        moved = _moved_source(images, rows, numbers)
+        number = len(sources) if moved is None else moved
     _refuse_namesakes(source, images, rows.filter(numbers != number), sources, results.folder)
     return number, (*sources[:number], source.url, *sources[number + 1 :])
 
@@ -145,7 +145,7 @@ def _refuse_namesakes(
         if found != row["sha256"] and file_in(earlier, path) != file_in(source.url, path):
             raise UserError(
                 f"{out} holds {path} of {earlier or 'another source'}, and {source} has another "
-                "file of that name. Give this source its own --out, or score a folder that holds both."
+                "file of that name. Give it its own --out, or score a folder that holds both."
             )
 
 

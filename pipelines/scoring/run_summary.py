@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 from pydantic import BaseModel, computed_field
 
 from dermray import __version__
-from dermray.console import counted, say, warn
+from dermray.console import counted, duration, say, warn
+from dermray.pipelines.scoring.provenance import Absent
 from dermray.results import Results
 from dermray.vocabulary.patient import Patient
 
@@ -133,3 +134,23 @@ def describe(results: Results, paths: pa.ChunkedArray) -> pa.ChunkedArray:
         for row in failed[-5:].to_pylist():  # the latest
             warn(f"  {row['path']}: {row['error']}")
     return failed["path"]
+
+
+def report(summary: ScoreSummary, absent: Absent, prune: bool, out: object) -> None:
+    """The last lines of a run."""
+    if summary.vanished:
+        fate = "were pruned" if prune else "are kept; --prune removes them"
+        say(f"The rows of {counted(summary.vanished, 'image')} no longer in the source {fate}.")
+    if summary.out_of_reach:
+        warn(
+            f"Kept the rows of {counted(summary.out_of_reach, 'image')} that may only be out of "
+            f"reach, such as {absent.out_of_reach[0]}. If they are gone for good, delete their "
+            "empty folder, broken link or damaged archive, and run with --prune."
+        )
+    for field, count in summary.unused.items():
+        warn(f"Unused: the model cannot use the {field} of {counted(count, 'image')}.")
+    if summary.erased:
+        warn(f"Left out {counted(summary.erased, 'erased image')} that the source still holds.")
+    current = summary.images - summary.scored
+    skipped = f" ({current:,} more were up to date)" if current else ""
+    say(f"Scored {counted(summary.scored, 'image')} in {duration(summary.seconds)}{skipped}: {out}")

@@ -2,17 +2,18 @@
 
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from typing import Literal, get_args
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dermray.cluster import has_cluster, ray_session, require_visible, resources
-from dermray.console import counted, duration, progress, say, warn
+from dermray.console import progress, say
 from dermray.datasets.cases import Tables
 from dermray.errors import UserError, require_known
 from dermray.images.sources import image_files, open_sources
@@ -22,13 +23,14 @@ from dermray.model.predictor import Predictor, Views, parse_views
 from dermray.model.runtimes import Backend, Precision, RuntimeName, choose_backend, usable_cores
 from dermray.model.spec import ModelSpec
 from dermray.pipelines.scoring.changes import Changes, table_cells
-from dermray.pipelines.scoring.provenance import Absent, find_absent, place_source, unreachable
+from dermray.pipelines.scoring.provenance import find_absent, place_source, unreachable
 from dermray.pipelines.scoring.run_summary import (
     SUMMARY_FILE,
     ScoreSummary,
     Stopwatch,
     count_unused,
     describe,
+    report,
     versions,
 )
 from dermray.results import ResultsManifest, ResultsWriter, write_results
@@ -111,34 +113,29 @@ def score(
         if len(images):
             writer.save(sources=sources)
 
-        def carry_out(changes: Changes) -> Changes:
+        def scored(due: pa.Table) -> Iterator[pa.Table]:
             nonlocal backend
-            writer.expect_changes(changes.replaced)
-            due = changes.to_score
-            while len(due):
-                watch.turn_to("starting")
-                backend = backend or choose(chosen)
-                batches = _scored(due, opened, backend, settings, engine, stack)
-                watch.turn_to("scoring")
-                due = _commit_as_they_come(batches, len(due), changes, number, writer, watch)
-            return changes
+            watch.turn_to("starting")
+            backend = backend or choose(chosen)
+            return _scored(due, opened, backend, settings, engine, stack)
 
-        changes = carry_out(Changes(images, cells, writer.results, writer.without_heatmap))
+        changes = Changes(images, cells, writer.results, writer.without_heatmap)
+        _carry_out(changes, scored, number, writer, watch)
         due = changes.to_score["path"].chunks
         if len(changes.to_score) and tables.has_rows:
             # Only now is it known which files are copies of those that the tables name.
-            has_row = is_among(images["path"], writer.results.read(["path"])["path"])
+            has_row = _has_row(images, writer)
             copies = Changes(
                 images.filter(has_row), cells.filter(has_row), writer.results, retry=False
             )
-            due += carry_out(copies).to_score["path"].chunks
+            _carry_out(copies, scored, number, writer, watch)
+            due += copies.to_score["path"].chunks
 
         watch.turn_to("summing up")
         absent = find_absent(Location.of(source), number, images, faults, writer.results)
         if prune and len(absent.gone):  # last, as a moved file takes its details from its old row
             writer.remove(absent.gone)
-        held = writer.results.read(["path"])["path"]
-        paths = images["path"].filter(is_among(images["path"], held))
+        paths = images["path"].filter(_has_row(images, writer))
         failed = describe(writer.results, paths)
         summary = ScoreSummary(
             images=len(paths),
@@ -160,27 +157,13 @@ def score(
 
     if prometheus:
         write_output(prometheus, summary.for_prometheus())
-    _report(summary, absent, prune, out)
+    report(summary, absent, prune, out)
     return summary
 
 
-def _report(summary: ScoreSummary, absent: Absent, prune: bool, out: Pathlike) -> None:
-    if summary.vanished:
-        fate = "were pruned" if prune else "are kept; --prune removes them"
-        say(f"The rows of {counted(summary.vanished, 'image')} no longer in the source {fate}.")
-    if summary.out_of_reach:
-        warn(
-            f"Kept the rows of {counted(summary.out_of_reach, 'image')} that may only be out of "
-            f"reach, such as {absent.out_of_reach[0]}. If they are gone for good, delete their "
-            "empty folder, broken link or damaged archive, and run with --prune."
-        )
-    for field, count in summary.unused.items():
-        warn(f"Unused: the model cannot use the {field} of {counted(count, 'image')}.")
-    if summary.erased:
-        warn(f"Left out {counted(summary.erased, 'erased image')} that the source still holds.")
-    current = summary.images - summary.scored
-    skipped = f" ({current:,} more were up to date)" if current else ""
-    say(f"Scored {counted(summary.scored, 'image')} in {duration(summary.seconds)}{skipped}: {out}")
+def _has_row(images: pa.Table, writer: ResultsWriter) -> np.ndarray:
+    """After scoring, all do but those that turned out to be erased."""
+    return is_among(images["path"], writer.results.read(["path"])["path"])
 
 
 def _backend(
@@ -249,36 +232,46 @@ def _shards(images: pa.Table, core_seconds: float, cores: int) -> list[pa.Table]
     return [images.slice(start, rows) for start in range(0, len(images), rows)]
 
 
-def _commit_as_they_come(
-    batches: Iterator[pa.Table],
-    total: int,
+def _carry_out(
     changes: Changes,
+    scored: Callable[[pa.Table], Iterator[pa.Table]],
     source_number: int,
     writer: ResultsWriter,
     watch: Stopwatch,
-) -> pa.Table:
-    """Returns the listing of those that must be scored again, with their own details."""
-    waiting: list[pa.Table] = []
-    again = [changes.to_score[:0]]
-    last_commit = time.monotonic()
+) -> None:
+    """Score what is due, and then once more the files that turn out to have other details."""
+    again: list[pa.Table] = []
 
-    def commit() -> None:
-        rows = pa.concat_tables(waiting)
-        waiting.clear()
+    def commit(rows: pa.Table) -> None:
         with watch.aside("writing"):
-            rows, others = changes.confirm(rows)
+            confirmed, others = changes.confirm(rows)
             again.append(others)
-            writer.add(rows, source_number)
+            writer.add(confirmed, source_number)
 
+    writer.expect_changes(changes.replaced)
+    due = changes.to_score
+    while len(due):
+        batches = scored(due)
+        watch.turn_to("scoring")
+        _commit_as_they_come(batches, len(due), commit)
+        due = pa.concat_tables(again)
+        again.clear()
+
+
+def _commit_as_they_come(
+    batches: Iterator[pa.Table], total: int, commit: Callable[[pa.Table], None]
+) -> None:
+    waiting: list[pa.Table] = []
+    last_commit = time.monotonic()
     with progress("Scoring", total) as advance:
         try:
             for batch in batches:
                 waiting.append(batch)
                 advance(len(batch))
                 if time.monotonic() - last_commit > _COMMIT_SECONDS:
-                    commit()
+                    rows, waiting = pa.concat_tables(waiting), []
+                    commit(rows)
                     last_commit = time.monotonic()
         finally:
             if waiting:
-                commit()
-    return pa.concat_tables(again)
+                commit(pa.concat_tables(waiting))
