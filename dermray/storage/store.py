@@ -156,7 +156,8 @@ class Writer[M: StoreManifest]:
         self._lease.acquire()
         try:
             self._sweep()
-            if self.manifest is None:
+            # Never over another, as that could bring back an ETag that a takeover had retired.
+            if not (self.manifest or (self.folder / MANIFEST).entry()):
                 self._lease.write_manifest(NO_MANIFEST)
         except BaseException:
             self._lease.release()
