@@ -65,7 +65,7 @@ class ShardScorer:
             }
         if self._seen:
             ids = row.get("sha256"), row["lesion_id"], row["patient_id"], row["image_id"]
-            row["split"] = self._seen.split_of(*ids)
+            row["split"] = self._seen.split_of(*ids, row.get("thumbnail"))
         return row
 
     def _answer(self, data: bytes, patient: Patient) -> dict[str, Any]:

@@ -67,12 +67,13 @@ class Network(nn.Module):
         self.output = nn.Linear(
             self.backbone.width + _HIDDEN, len(examples.classes + examples.tags)
         )
-        self.outline = None
+        self.outline: nn.Linear | None = None
         if examples.has_masks and self.backbone.pooled:
             self.outline = nn.Linear(self.backbone.width, CELLS**2)
         self._classes, self._dropout = len(examples.classes), None
         if isinstance(net := self.backbone.net, VisionTransformer):
-            self._dropout = net.patch_drop = _PatchDropout(net.num_prefix_tokens)
+            self._dropout = _PatchDropout(net.num_prefix_tokens)
+            net.add_module("patch_drop", self._dropout)
         with torch.no_grad():
             self.output.weight.zero_()
             self.output.bias.zero_()
@@ -132,14 +133,16 @@ class Network(nn.Module):
         image, metadata = np.split(array(self.output.weight).copy(), [self.backbone.width], axis=1)
         if self._classes:  # what all classes share changes no answer, but would tint heat maps
             image[: self._classes] -= image[: self._classes].mean(axis=0)
-        outline = self.outline and torch.column_stack([self.outline.weight, self.outline.bias])
+        outline = None
+        if self.outline:
+            outline = array(torch.column_stack([self.outline.weight, self.outline.bias]))
         return Head(
             image,
             array(self.hidden.weight),
             array(self.hidden.bias),
             metadata,
             array(self.output.bias),
-            outline=None if outline is None else array(outline),
+            outline=outline,
         )
 
     def _inherit(self, parent: Model, examples: Examples, encoding: MetadataEncoding) -> None:

@@ -8,7 +8,7 @@ import pyarrow as pa
 from dermray.console import counted, say
 from dermray.datasets.cases import Tables, join_tables
 from dermray.datasets.groups import group_ids
-from dermray.datasets.splits import drop_copies, drop_rare
+from dermray.datasets.splits import drop_copies, drop_rare, link_copies
 from dermray.errors import ImageError, UserError
 from dermray.images.sources import image_files
 from dermray.training.data.examples import PHOTO_TYPE_COLUMNS, SKIN_TONE_COLUMNS
@@ -49,6 +49,7 @@ def usable_cases(
     cases = cases[~unreadable]
     cases["sha256"] = [photo.sha256 for photo in cases["photo"]]
 
+    cases = link_copies(cases, [photo.thumbnail for photo in cases["photo"]])
     cases = drop_rare(drop_copies(cases), recipe.min_class_images, recipe.min_tag_images)
     classes = cases["label"].dropna().unique()
     if len(classes) == 1:

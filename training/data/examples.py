@@ -124,7 +124,7 @@ class Examples:
         ids = (self.listing[name].to_pylist() for name in ("lesion_id", "patient_id", "image_id"))
         rows = zip(self.splits, self.photos, self.copies, *ids, strict=True)
         return Membership.of(
-            SplitImage(split, digest, lesion, patient, image_id)
+            SplitImage(split, digest, lesion, patient, image_id, photo.thumbnail)
             for split, photo, copies, lesion, patient, image_id in rows
             for digest in (photo.sha256, *copies)
         )
