@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dermray.console import counted, say, warn
+from dermray.console import counted, listed, say, warn
 from dermray.datasets import agreement
 from dermray.datasets.agreement import Claims
 from dermray.datasets.folder_labels import read_folders
@@ -17,7 +17,7 @@ from dermray.datasets.joining import Joined, behind, claims_of, have_rows, join,
 from dermray.errors import ImageError, UserError, suggestion
 from dermray.images.sources import image_files, path_columns
 from dermray.tables.cells import parse_column
-from dermray.tables.columns import columns_named, listed
+from dermray.tables.columns import columns_named
 from dermray.tables.label_map import LabelMap
 from dermray.tables.options import Tables
 from dermray.tables.records import TAG_SEPARATOR, Records
@@ -181,7 +181,7 @@ def _has_column_for(records: Records, field: str) -> bool:
         return bool(columns_named(records.rows, field))
     # A diagnosis says whether a lesion is malignant, too.
     roles = {"malignant", "label"} if field == "malignant" else {field.removesuffix("_id")}
-    return bool(roles & records.values.keys())
+    return bool(roles & {*records.values, *records.layout.blank_roles})
 
 
 def _has_one_tag_a_row(records: Records) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from dermray.console import counted, say, warn
+from dermray.console import counted, listed, say, warn
 from dermray.datasets import agreement
 from dermray.datasets.agreement import Claims
 from dermray.datasets.inner_fields import read_tables_or_shards
@@ -15,7 +15,6 @@ from dermray.tables.columns import (
     check_chosen,
     columns_named,
     find_layout,
-    listed,
     withdrawing_columns,
 )
 from dermray.tables.image_columns import find_image_columns, image_names

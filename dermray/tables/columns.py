@@ -1,20 +1,20 @@
 """Which column of a table plays which role. A doubt is an error, never a guess."""
 
-import re
-import shlex
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from itertools import chain
 
 import pandas as pd
 
+from dermray.console import listed
 from dermray.errors import UserError, suggestion
 from dermray.tables.cells import one_value, parse_column, parse_flag, parse_malignant, parse_split
+from dermray.tables.flags import Flags, may_be_finding, one_hot_columns, tag_columns
 from dermray.tables.headers import numbered_columns
-from dermray.vocabulary import is_unknown, load, name_key, words
+from dermray.vocabulary import load, name_key
 from dermray.vocabulary.diagnoses import is_standard
 
 _NAMES = load("columns")
-_MOST_SPELLINGS_OF_FLAGS = 20
 _MOST_SHOWN = 10  # columns of one role
 
 
@@ -24,6 +24,7 @@ class Layout:
 
     roles: dict[str, list[str]]
     flags: pd.DataFrame  # the yes/no columns as 1, 0 or NaN; a role that uses them is one-hot
+    blank_roles: frozenset[str] = frozenset()  # those whose column is there, but wholly blank
 
     def is_flags(self, role: str) -> bool:
         names = self.roles[role]
@@ -66,37 +67,22 @@ def find_layout(
     """Give columns their roles. `kinds` says how the table was given: labels, tags or metadata."""
     if table.empty:
         raise UserError(f"{name} has no rows under its column names.")
-    unwanted = {role for role, typed in chosen.items() if not typed}
-    if "labels" not in kinds:
-        unwanted |= {"label", "malignant"}
-    if "tags" not in kinds and not ("labels" in kinds and "tags" in chosen):
-        unwanted.add("tags")
     settled = {role: columns_named(table, typed) for role, typed in chosen.items()}
     free = _without(table, settled)
-    found = {
-        role: settled.get(role) or _recognised(free, role, name)
-        for role in _NAMES["roles"]
-        if role not in unwanted
-    }
-    names_lesions = settled.get("lesion") or _has_tier(found, "lesion", slice(2))
-    if names_lesions and not settled.get("image") and _is_vague(found, "image"):
-        found["image"] = []  # beside `lesion_id`, an `id` is no image's
-    if found.get("malignant") and not settled.get("label") and _is_vague(found, "label"):
-        # ISIC 2020's `target` repeats `benign_malignant`.
-        found["label"] = [c for c in found["label"] if c not in _Flags(table[[c]]).clean]
-    if found.get("malignant") and set(found["malignant"]) <= set(found.get("label", ())):
-        # ISIC 2024's `target` settles the rows whose first level is `Indeterminate`.
-        found["malignant"] += list(_Flags(free[columns_named(free, "target")]).clean)
+    found = _roles_by_name(free, name, _wanted_roles(kinds, chosen), settled)
     has_header = list(table) != numbered_columns(table.shape[1])
     if not has_header and found.get("split") == []:
         found["split"] = [c for c in free if _share_understood(free[c], _is_split) == 1][:1]
 
-    flags = _Flags(table[[]])
+    blank_roles = frozenset(role for role in found if not found[role] and _has_blank(free, role))
+
+    flags = Flags(table[[]])
     if found.get("label") == [] or (found.get("tags") == [] and "tags" in kinds):
-        flags = _Flags(_without(free, found).filter(filter(_may_be_finding, free)))
+        flags = Flags(_without(free, found).filter(filter(may_be_finding, free)))
     if found.get("label") == []:
-        found["label"] = _one_hot(flags, name)
-        if not found["label"] and not _says_malignant(table, found.get("malignant", [])):
+        found["label"] = one_hot_columns(flags, name)
+        is_explained = "label" in blank_roles or _says_malignant(table, found.get("malignant", []))
+        if not found["label"] and not is_explained:
             others = _without(free, found | {"malignant": []})
             found["label"] = _diagnosis_column(others, has_header)
             if needs_label and not found["label"]:
@@ -106,16 +92,16 @@ def find_layout(
                 )
     if found.get("tags") == [] and "tags" in kinds:
         flags.check_clean(name, "tags")
-        found["tags"] = _tag_columns(_without(flags.clean, found), name)
+        found["tags"] = tag_columns(_without(flags.clean, found), name)
         if not found["tags"]:
             raise UserError(
                 f"{name} has no columns that are clearly tags. Name them with --column tags=A,B. "
                 f"It has: {listed(table)}."
             )
     named = [c for role in ("label", "tags") for c in settled.get(role, ())]
-    named_flags = _Flags(table[list(dict.fromkeys(named))]).clean
+    named_flags = Flags(table[list(dict.fromkeys(named))]).clean
     roles = {role: columns for role, columns in found.items() if columns}
-    return Layout(roles, pd.concat([flags.clean, named_flags], axis=1))
+    return Layout(roles, pd.concat([flags.clean, named_flags], axis=1), blank_roles)
 
 
 def withdrawing_columns(table: pd.DataFrame) -> list[str]:
@@ -131,13 +117,33 @@ def withdrawn_rows(table: pd.DataFrame) -> pd.Series:
     return withdrawn
 
 
-def listed(columns: Iterable[str], most: int = 30) -> str:
-    columns = list(columns)
-    return ", ".join(columns[:most]) + (", ..." if len(columns) > most else "")
-
-
 def _without(table: pd.DataFrame, roles: Mapping[str, list[str]]) -> pd.DataFrame:
     return table.drop(columns=[c for columns in roles.values() for c in columns], errors="ignore")
+
+
+def _wanted_roles(kinds: Collection[str], chosen: Mapping[str, str]) -> list[str]:
+    unwanted = {role for role, typed in chosen.items() if not typed}
+    if "labels" not in kinds:
+        unwanted |= {"label", "malignant"}
+    if "tags" not in kinds and not ("labels" in kinds and "tags" in chosen):
+        unwanted.add("tags")
+    return [role for role in _NAMES["roles"] if role not in unwanted]
+
+
+def _roles_by_name(
+    free: pd.DataFrame, name: str, roles: list[str], settled: Mapping[str, list[str]]
+) -> dict[str, list[str]]:
+    found = {role: settled.get(role) or _recognised(free, role, name) for role in roles}
+    names_lesions = settled.get("lesion") or _has_tier(found, "lesion", slice(2))
+    if names_lesions and not settled.get("image") and _is_vague(found, "image"):
+        found["image"] = []  # beside `lesion_id`, an `id` is no image's
+    if found.get("malignant") and not settled.get("label") and _is_vague(found, "label"):
+        # ISIC 2020's `target` repeats `benign_malignant`.
+        found["label"] = [c for c in found["label"] if c not in Flags(free[[c]]).clean]
+    if found.get("malignant") and set(found["malignant"]) <= set(found.get("label", ())):
+        # ISIC 2024's `target` settles the rows whose first level is `Indeterminate`.
+        found["malignant"] += list(Flags(free[columns_named(free, "target")]).clean)
+    return found
 
 
 def _recognised(table: pd.DataFrame, role: str, name: str) -> list[str]:
@@ -160,6 +166,11 @@ def _recognised(table: pd.DataFrame, role: str, name: str) -> list[str]:
             )
         return found[:1]
     return levels
+
+
+def _has_blank(table: pd.DataFrame, role: str) -> bool:
+    names = [*chain(*_NAMES["roles"][role]), *_NAMES["levels"].get(role, ())]
+    return any(table[column].isna().all() for column in columns_named(table, ",".join(names)))
 
 
 def _levels(table: pd.DataFrame, role: str) -> list[str]:
@@ -208,67 +219,3 @@ def _is_diagnosis(text: str) -> bool:
 
 def _is_split(text: str) -> bool:
     return bool(parse_split(text))
-
-
-def _may_be_finding(column: str) -> bool:
-    excluded = (*_NAMES["flags"]["not_findings"], *_NAMES["flags"]["withdrawn"])
-    return not re.search(rf"\b({'|'.join(excluded)})\b", " ".join(words(column)))
-
-
-def _is_finding(column: str) -> bool:
-    parts = [word for word in words(column) if word not in _NAMES["flags"]["modifiers"]]
-    if parts and re.fullmatch(r"tag\d*", parts[0]):
-        return True
-    return bool(parts) and all(re.match("|".join(_NAMES["flags"]["findings"]), w) for w in parts)
-
-
-def _tag_columns(marks: pd.DataFrame, name: str) -> list[str]:
-    """The yes/no columns that name findings, if any is marked. One with another name is a doubt."""
-    highest = marks.max().dropna()
-    columns = [column for column, mark in highest.items() if mark or _is_finding(column)]
-    if doubts := [column for column in columns if not _is_finding(column)]:
-        raise UserError(
-            f"{name}: not every yes/no column is a lesion tag, and the name does not tell for "
-            f"{listed(doubts, 8)}. Give this, less the columns that are no tags: "
-            f"--column {shlex.quote('tags=' + ','.join(columns))}"
-        )
-    return columns if highest.any() else []
-
-
-class _Flags:
-    """A table's yes/no columns, and those that would be but for a few cells."""
-
-    def __init__(self, table: pd.DataFrame) -> None:
-        clean = {}
-        self.strays: dict[str, pd.Series] = {}
-        for column in table:
-            cells = table[column]
-            if cells.head(1000).nunique() > _MOST_SPELLINGS_OF_FLAGS:
-                continue
-            values, refused = parse_column(cells, parse_flag, "float32")
-            if not refused:
-                clean[column] = values
-            elif len(strays := cells[cells.isin(refused)]) < values.count():
-                self.strays[column] = strays
-        self.clean = pd.DataFrame(clean, index=table.index, copy=False)
-
-    def check_clean(self, name: str, role: str) -> None:
-        """Leaving such a column out would lose a class or a tag in silence."""
-        for column, strays in self.strays.items():
-            raise UserError(
-                f"{name}, row {strays.index[0]}: {column} is {strays.iloc[0]!r}, where most rows "
-                f"have yes or no. Mend it, or name the right columns with --column {role}=A,B."
-            )
-
-
-def _one_hot(flags: _Flags, name: str) -> list[str]:
-    """The columns that give each row one class, if the table has such a set."""
-    marks = flags.clean
-    standard = [column for column in marks if is_standard(column)]
-    for columns in (standard, list(marks)):
-        if len(columns) > 1 and marks[columns].dropna(how="all").sum(axis=1).eq(1).all():
-            return columns if marks[columns].any(axis=None) else []
-    flags.check_clean(name, "label")
-    # Standard names leave no doubt, even if some rows have no class or (an error) two.
-    others = [column for column in marks if column not in standard and not is_unknown(column)]
-    return list(marks) if len(standard) > 1 and not marks[others].any(axis=None) else []

@@ -5,9 +5,9 @@ from difflib import get_close_matches
 
 import pandas as pd
 
-from dermray.console import counted, warn
+from dermray.console import counted, listed, warn
 from dermray.errors import UserError
-from dermray.tables.columns import columns_named, listed
+from dermray.tables.columns import columns_named
 from dermray.tables.options import TablePath
 from dermray.tables.reading import read_table
 from dermray.vocabulary.diagnoses import plain_name

@@ -28,7 +28,7 @@ _YES_NO = {True: "yes", False: "no"}
 def cases_with_truth(
     results: Results, tables: Tables, asked: Sequence[str], notes: list[str]
 ) -> pd.DataFrame:
-    """The tables' account of each row, and where they are silent, that of RESULTS.
+    """The tables' account of each row, and where they have no cell, that of RESULTS.
 
     Beside the columns of `read_cases` and those `asked` for, it has `_split` (the model's),
     `_seen`, `_scored`, `_weight` and `_group`. Caveats are added to `notes`.
@@ -36,14 +36,19 @@ def cases_with_truth(
     stored = results.read([*_KEYS, *_DESCRIBED, "split", "status", "unfamiliar"])
     extra = [name for name in asked if name != "unfamiliar"]
     cases, unscored = join_tables(
-        stored.select(_KEYS), tables, folder_labels=True, extra=extra, optional=[isic.WEIGHT_COLUMN]
+        stored.select(_KEYS),
+        tables,
+        folder_labels=True,
+        extra=extra,
+        optional=[isic.WEIGHT_COLUMN],
+        listed_for=_DESCRIBED,
     )
     notes += _caveats(results, cases, unscored)
     rows = stored.to_pandas()
     for name in set(extra) - set(CASE_COLUMNS):  # a column of numbers with blanks saves 2 as 2.0
         cases[name] = cases[name].str.replace(r"^(\d+)[.,]0+$", r"\1", regex=True)
     for name in _DESCRIBED:
-        cases[name] = cases[name].fillna(rows[name])
+        cases[name] = cases[name].where(cases.pop(f"listed_{name}"), rows[name])
     if cases["split"].isna().all():
         cases["split"] = rows["split"]
     verdicts = cases["malignant"].map({True: "malignant", False: "benign"}).astype("str")

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import BaseModel, Field
 
+from dermray.console import listed
 from dermray.model.spec import ModelSpec
 from dermray.pipelines import isic
 from dermray.pipelines.evaluation.cases import SEEN, cases_with_truth
@@ -16,7 +17,6 @@ from dermray.pipelines.evaluation.classes import Answers
 from dermray.pipelines.evaluation.figures import Task
 from dermray.results import Results
 from dermray.retrieval.filters import Filter
-from dermray.tables.columns import listed
 from dermray.tables.options import Tables
 from dermray.vocabulary.diagnoses import map_to_classes, plain_name
 

@@ -239,3 +239,11 @@ def test_a_blank_cell_is_told_from_no_cell_in_any_column(tmp_path):
     )
     found = [cases[f"listed_{field}"].tolist() for field in fields]
     assert found == [[True, False]] * 3 + [[False, False]]
+
+
+def test_a_wholly_blank_column_still_has_a_cell_for_its_rows(tmp_path):
+    (tmp_path / "t.csv").write_text("image,dx,age,patient_id,guess\na,,,,mel\n")
+    fields = ["label", "age", "patient_id", "sex"]
+    cases = read_cases(listing("a.jpg"), Tables(tmp_path / "t.csv"), listed_for=fields)
+    assert [cases[f"listed_{field}"][0] for field in fields] == [True, True, True, False]
+    assert cases["label"].isna().all()

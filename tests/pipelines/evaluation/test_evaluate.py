@@ -437,3 +437,9 @@ def test_a_subgroup_with_only_verdicts_keeps_its_malignancy_figure(judge):
     found = judge(HAM, sure_of("mel", "nv", "nv", "mel"), table, by=["clinic"])
     counts = {s.value: (s.counts.get("bmca"), s.counts["malignant_auc"]) for s in found.subgroups}
     assert counts == {"a": (2, 2), "b": (None, 2)}
+
+
+def test_a_blank_cell_of_todays_table_wins_over_the_stored_value(judge):
+    table = {"dx": ["mel", "nv"], "sex": ["male", None]}
+    found = judge(HAM, sure_of("mel", "nv"), table, {"sex": ["female"] * 2, "age": [50.0] * 2})
+    assert [s.value for s in found.subgroups] == ["male", "not recorded", "45-59"]
