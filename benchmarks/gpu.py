@@ -1,124 +1,303 @@
-"""Checks the GPU path against the CPU's fp32 answers, and times it beside stock loops.
+"""Checks the GPU path against the CPU's fp32 answers, and times it beside other loops.
 
     python -m benchmarks.gpu [--photos DIR] [--model M] [--images N] [--device D] [--parts P...]
 
-It needs neither Ray nor FAISS. The stock scoring loop is eager autocast, with CPU workers decoding.
-`decoding` and `graphs` time what dermray does not use, nvJPEG and compiled graphs, to show whether
-it should.
+It needs neither Ray nor FAISS. Each part has its own process, so one that fails costs only itself.
+
+    check      rows from feeders beside the CPU's at fp32, and beside each photo's alone
+    scoring    two loops of eager autocast, whose CPU workers make the views, and dermray
+    network    making views, and the network eager and as a CUDA graph, on full batches
+    host       dermray with a network that costs nothing
+    training   (on request) a training step beside a stock loop
+    compiling  (on request) what dermray does not use: weights in half precision, torch.compile
+    decoding   (on request) what dermray does not use: nvJPEG
 """
 
 import argparse
 import itertools
+import multiprocessing
+import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
+import pyarrow as pa
 import torch
 from PIL import Image
 
 from benchmarks import training_step
 from benchmarks.models import timing_model
 from benchmarks.peers import stock_views
-from benchmarks.timing import in_turns, jpegs, seconds_of, spread
+from benchmarks.timing import in_turns, jpegs, linked, processor, seconds_of, spread
+from dermray import feeders
 from dermray.datasets.synthetic import KINDS, draw_lesion
+from dermray.images.sources import open_sources
+from dermray.model.color_constancy import shades_of_gray
 from dermray.model.folder import open_model
 from dermray.model.novelty import unit_length
 from dermray.model.predictor import Predictor
 from dermray.model.runtimes import choose_backend, local_device, usable_cores
-from dermray.model.runtimes.tensor_views import render_tensor, to_device
+from dermray.model.runtimes.cuda import FixedShapes
+from dermray.model.runtimes.requests import placement
+from dermray.model.runtimes.tensor_views import render_batch, to_device
 from dermray.model.runtimes.torch import arithmetic
 from dermray.model.views import FULL_VIEWS, render
+from dermray.results import METADATA
+from dermray.shards import ShardScorer
 
-_CHECKED = 8
-_STOCK_IMAGES_A_BATCH = 6
+_CHECKED = 6
+_CHECKED_VIEWS = 3
+_REPEATS = 3
+_PEER_IMAGES_A_BATCH = 6
+_SHARD_IMAGES_A_CORE = 200
+_GPU_BATCH = 120
 _DECODED_AT_ONCE = 16
-_PARTS = ["scoring", "training", "decoding", "graphs"]
 
 
-class StockViews(torch.utils.data.Dataset):
-    def __init__(self, files, spec):
-        self.files, self.spec = files, spec
+def start_predictor(options):
+    """On a CPU too, it works as on a GPU."""
+    model = open_model(options.model or timing_model())
+    predictor = Predictor(model, choose_backend(model, "torch", device=options.device))
+    for runtime in predictor.runtimes:
+        runtime.renders_on_device = predictor.backend.device != "mps"
+        runtime.capacity = max(runtime.capacity, 2 * FULL_VIEWS)
+    on_cuda = predictor.backend.device == "cuda"
+    print(f"{predictor.backend}, {torch.cuda.get_device_name() if on_cuda else processor()}")
+    return predictor
+
+
+def listing(folder):
+    with open_sources([folder]) as images:
+        for field in METADATA:
+            images = images.append_column(field, pa.nulls(len(images), field.type))
+        return images
+
+
+@contextmanager
+def fed_scorer(predictor, views, images):
+    """What `score` runs, with its feeders started whatever the size of the job."""
+    with (
+        patch.object(feeders, "_WORTH_FEEDERS", 0),
+        closing(feeders.Scorer(predictor, views)) as scorer,
+    ):
+        print(f"  views={views}: first rows after {seconds_of(scorer, images[:_CHECKED]):.1f} s")
+        yield scorer
+
+
+def check(predictor, folder):
+    images, model = listing(folder), predictor.model
+    exact = Predictor(model, choose_backend(model, "torch", "fp32", "cpu"))
+    alone = ShardScorer(predictor, _CHECKED_VIEWS)
+    references = {
+        "the CPU at fp32": ShardScorer(exact, _CHECKED_VIEWS)(images[:_CHECKED]),
+        "each photo alone": pa.concat_tables(alone(images[i : i + 1]) for i in range(_CHECKED)),
+    }
+    with fed_scorer(predictor, _CHECKED_VIEWS, images) as scorer:
+        # Each photo many times over, so that it meets other neighbours and sizes of batch.
+        copies = 1 if predictor.backend.device == "cpu" else 80
+        rows = scorer(pa.concat_tables([images[:_CHECKED]] * copies)).to_pylist()
+    agrees = True
+    for name, reference in references.items():
+        pairs = list(zip(rows, itertools.cycle(reference.to_pylist())))
+        cosine = min(
+            unit_length(np.array(a["embedding"])) @ unit_length(np.array(b["embedding"]))
+            for a, b in pairs
+        )
+        gaps = [abs(a[key] - b[key]) for a, b in pairs for key in a if key.startswith("prob_")]
+        area = max(abs((a.get("lesion_area") or 0) - (b.get("lesion_area") or 0)) for a, b in pairs)
+        print(
+            f"  against {name}: least cosine {cosine:.5f}, most change of probability "
+            f"{max(gaps, default=0):.4f} and of lesion area {area:.4f}"
+        )
+        agrees &= cosine > 0.999 and max(gaps, default=0) < 0.02 and area < 0.02
+    if not agrees:
+        raise SystemExit("The answers differ.")
+
+
+class PeerViews(torch.utils.data.Dataset):
+    def __init__(self, files, spec, make_views):
+        self.files, self.spec, self.make_views = files, spec, make_views
 
     def __len__(self):
         return len(self.files)
 
     def __getitem__(self, index):
         pixels = np.asarray(Image.open(self.files[index]).convert("RGB"))
-        return stock_views(pixels, self.spec.views[:FULL_VIEWS], self.spec.members[0].backbone)
+        return self.make_views(pixels, self.spec.views[:FULL_VIEWS], self.spec.members[0].backbone)
 
 
-def stock_loop(model, backend, files):
+def tuned_views(pixels, views, backbone):
+    """Colour constancy by lookup table, and one resampling for each view."""
+    picture = Image.fromarray(pixels)
+    picture = shades_of_gray(picture)[0] if backbone.color_constancy else picture
+    return np.stack([render(picture, view, backbone.image_size) for view in views])
+
+
+def peer_loop(predictor, files, make_views):
+    """It runs the network and no more: it has no head, outline, hash or thumbnail."""
+    model, backend = predictor.model, predictor.backend
     network = model.network(model.spec.members[0].backbone).to(backend.device)
     loader = torch.utils.data.DataLoader(
-        StockViews(files, model.spec),
-        _STOCK_IMAGES_A_BATCH,
+        PeerViews(files, model.spec, make_views),
+        _PEER_IMAGES_A_BATCH,
         num_workers=usable_cores(),
         pin_memory=backend.device == "cuda",
         persistent_workers=True,
+        multiprocessing_context="fork",
     )
 
-    def run():
+    def run(batches=None):
         with torch.inference_mode(), arithmetic(backend.device, backend.precision):
-            for views in loader:
-                planar = views.flatten(0, 1).to(backend.device).permute(0, 3, 1, 2).contiguous()
-                network(planar.permute(0, 2, 3, 1))[1].cpu()
+            for views in itertools.islice(loader, batches):
+                pixels = views.flatten(0, 1).to(backend.device, non_blocking=True)
+                if make_views is stock_views:  # whose network takes its channels first
+                    pixels = pixels.permute(0, 3, 1, 2).contiguous().permute(0, 2, 3, 1)
+                network(pixels)[1].cpu()
 
+    run(2)
     return run
 
 
-def render_on_device(predictor, chosen):
-    for runtime in predictor.runtimes:
-        runtime.renders_on_device = chosen
+class OurLoop:
+    """Scores a listing, and notes this process's CPU time, which bounds its interpreter's."""
 
+    def __init__(self, scorer, runtimes, images):
+        self.scorer, self.runtimes, self.images = scorer, runtimes, images
+        self.milliseconds = []
+        self.scorer(images[: 2 * usable_cores() * 16])  # so that every feeder has started
 
-def check(predictor, files):
-    picture, side = predictor.open(files[0]).image, predictor.spec.members[0].backbone.image_size
-    photo = to_device(np.asarray(picture), predictor.backend.device)
-    for view in predictor.spec.views[:FULL_VIEWS]:
-        made = render_tensor(photo, view, side).cpu().numpy().astype(int)
-        if np.abs(made - render(picture, view, side)).mean() > 0.5:
-            raise SystemExit(f"The device's pixels for {view} are not Pillow's.")
-    exact = Predictor(predictor.model, choose_backend(predictor.model, "torch", "fp32", "cpu"))
-    render_on_device(predictor, predictor.backend.device != "mps")
-    together = predictor.predict(files, views=2)
-    for name, other in [("the CPU", exact), ("each photo alone", predictor)]:
-        pairs = [(a, other.predict(file, views=2)) for a, file in zip(together, files, strict=True)]
-        cosine = min(unit_length(a.embedding) @ unit_length(b.embedding) for a, b in pairs)
-        gap = max(
-            abs(a.probabilities[k] - b.probabilities[k]) for a, b in pairs for k in a.probabilities
+    def __call__(self):
+        step, copying = _SHARD_IMAGES_A_CORE * usable_cores(), []
+
+        def timed(stage, *arguments, **options):
+            before = time.thread_time()
+            staged = stage(*arguments, **options)
+            copying.append(time.thread_time() - before)
+            return staged
+
+        with ExitStack() as stack:
+            for runtime in self.runtimes:
+                stack.enter_context(patch.object(runtime, "_stage", partial(timed, runtime._stage)))
+            started = time.process_time()
+            shards = [self.images[at : at + step] for at in range(0, len(self.images), step)]
+            rows = pa.concat_tables(self.scorer.map(shards))
+            seconds = np.array([time.process_time() - started, sum(copying)])
+        if errors := rows["error"].drop_null():
+            raise SystemExit(f"{len(errors)} images failed: {errors[0]}")
+        self.milliseconds.append(1000 * seconds / len(rows))
+        self.views = np.mean(rows["views"])
+        self.images_a_batch = len(rows) * len(self.runtimes) / len(copying)
+
+    def report(self, name):
+        total, copying = np.median(self.milliseconds, axis=0)
+        rest = total - copying
+        print(
+            f"  {name}: {self.views:.1f} views an image, {self.images_a_batch:.1f} images a batch."
+            f"\n    The network's process takes {total:.3f} ms of CPU an image, of which "
+            f"{copying:.3f} copies pixels outside the interpreter.\n    The rest, "
+            f"{rest:.3f} ms, would allow {1000 / rest:,.0f} images a second."
         )
-        print(f"against {name}: least cosine {cosine:.5f}, most change of probability {gap:.4f}")
-        if cosine < 0.999 or gap > 0.02:
-            raise SystemExit("The answers differ.")
 
 
-def print_rates(seconds, count, unit):
-    """Each contender's rate, and how it compares with the first one's."""
-    first = next(iter(seconds.values()))
-    for name, taken in seconds.items():
-        print(f"{name}: {spread(count / taken, 1)} {unit} a second; ratio {spread(first / taken)}")
+def time_loops(predictor, folder, peers):
+    images = listing(folder)
+    settings = {"dermray, ten views": FULL_VIEWS}
+    if predictor.spec.stopping:
+        settings["dermray, by default"] = "auto"
+    with ExitStack() as stack:
+        ours = {}
+        for name, views in settings.items():
+            scorer = stack.enter_context(fed_scorer(predictor, views, images))
+            ours[name] = OurLoop(scorer, predictor.runtimes, images)
+        loops = peers | ours
+        rounds = [[seconds_of(loop) for loop in loops.values()] for _ in range(_REPEATS)]
+    print_rates(dict(zip(loops, np.transpose(rounds), strict=True)), len(images), "images")
+    for name, loop in ours.items():
+        loop.report(name)
 
 
-def time_scoring(predictor, files):
-    def ours(on_device):
-        render_on_device(predictor, on_device)
-        predictor.predict(files, views=FULL_VIEWS)
-
-    contenders = {"stock": stock_loop(predictor.model, predictor.backend, files)}
-    if predictor.backend.device != "mps":
-        contenders["dermray, views by torch"] = partial(ours, True)
-    contenders["dermray, views by Pillow"] = partial(ours, False)
-    print_rates(in_turns(contenders), len(files), "images")
+def time_scoring(predictor, folder):
+    makers = {"stock": stock_views, "tuned workers": tuned_views}
+    peers = {name: peer_loop(predictor, jpegs(folder), make) for name, make in makers.items()}
+    time_loops(predictor, folder, peers)
 
 
-def time_decoding(predictor, files):
+def time_host(predictor, folder):
+    """One real answer stands for all. On a CPU, which would do that work too, so do the views."""
+    device = predictor.backend.device
+    for runtime in predictor.runtimes:
+        views = first_views(predictor, folder, 1, runtime.side)()
+        outputs = [
+            output.expand(_GPU_BATCH, *output.shape[1:]) for output in runtime.network(views)
+        ]
+        runtime.network, runtime.capacity = lambda _, outputs=outputs: outputs, _GPU_BATCH
+        runtime._dtype = torch.float16
+    with ExitStack() as stack:
+        stack.enter_context(patch("dermray.model.runtimes.torch.FixedShapes", lambda net, *_: net))
+        if device == "cpu":
+            stack.enter_context(patch("dermray.model.runtimes.torch.render_batch", lambda *_: None))
+        time_loops(predictor, folder, {})
+
+
+def first_views(predictor, folder, count, side):
+    """A function that makes this many views of the folder's first photo on the device."""
+    picture, backend = predictor.open(jpegs(folder)[0]).image, predictor.backend
+    views = itertools.islice(itertools.cycle(predictor.spec.views[:FULL_VIEWS]), count)
+    placements = np.array([placement(view, picture.size) for view in views])
+    padded = np.pad(picture, [(0, -picture.height % 8), (0, -picture.width % 8), (0, 0)])
+    photos = to_device(padded, backend.device).repeat(count, 1, 1, 1)
+    dtype = torch.float16 if backend.precision == "fp16" else torch.float32
+    return partial(render_batch, photos, placements, side, dtype)
+
+
+def time_batches(predictor, steps):
+    device, size = predictor.backend.device, predictor.runtimes[0].capacity
+    batches = 1 if device == "cpu" else 10
+
+    def run(step):
+        for _ in range(batches):
+            step()
+        getattr(torch, device).synchronize()
+
+    seconds = in_turns({name: partial(run, step) for name, step in steps.items()})
+    print_rates(seconds, batches * size, "views")
+
+
+def time_network(predictor, folder):
+    runtime, device = predictor.runtimes[0], predictor.backend.device
+    make_views = first_views(predictor, folder, runtime.capacity, runtime.side)
+    graphed = FixedShapes(runtime.network, [runtime.capacity], runtime.side, device)
+    views = make_views()
+    steps = {"eager": partial(runtime.network, views), "graphed": partial(graphed, views)}
+    time_batches(predictor, steps | {"making views alone": make_views})
+
+
+def time_compiling(predictor, folder):
+    runtime, device = predictor.runtimes[0], predictor.backend.device
+    views = first_views(predictor, folder, runtime.capacity, runtime.side)()
+    module = predictor.model.network(predictor.spec.members[0].backbone).requires_grad_(False)
+    module.to(device, memory_format=torch.channels_last).net.half()
+    forward = module.net.forward_features
+    module.net.forward_features = lambda pixels: forward(pixels.half())
+    eager = {"eager": partial(runtime.network, views)}
+    for name, network in [("half weights", module), ("and compiled", torch.compile(module))]:
+        seconds = seconds_of(network, views)
+        cosine = torch.cosine_similarity(network(views)[1], runtime.network(views)[1]).min()
+        print(f"  {name}: {seconds:.0f} s to start, least cosine {cosine:.5f}")
+        time_batches(predictor, eager | {name: partial(network, views)})
+
+
+def time_decoding(predictor, folder):
     """Ours is isolated and reduced in size. Either leaves pixels on the host, for thumbnails."""
     from torchvision.io import decode_jpeg
 
     device = "cuda" if predictor.backend.device == "cuda" else "cpu"
-    contents = [file.read_bytes() for file in files]
+    contents = [file.read_bytes() for file in jpegs(folder)]
     tensors = [torch.frombuffer(bytearray(data), dtype=torch.uint8) for data in contents]
 
     def ours():
@@ -131,65 +310,62 @@ def time_decoding(predictor, files):
                 photo.cpu()
 
     contenders = {"dermray's decoders": ours, f"torchvision's on {device}": theirs}
-    print_rates(in_turns(contenders), len(files), "images")
+    print_rates(in_turns(contenders), len(contents), "images")
 
 
-def time_graphs(predictor, count):
-    """The network alone on full batches. Every other size of batch would be compiled again."""
-    backbone, backend = predictor.spec.members[0].backbone, predictor.backend
-    network = predictor.model.network(backbone)
-    network.to(backend.device, memory_format=torch.channels_last)
-    size, side = predictor.runtimes[0].capacity, backbone.image_size
-    views = torch.randint(256, (size, side, side, 3), dtype=torch.uint8, device=backend.device)
-    batches = max(1, count // size)
+def print_rates(seconds, count, unit):
+    """Each contender's rate, and how it compares with the first one's."""
+    first = next(iter(seconds.values()))
+    for name, taken in seconds.items():
+        print(f"  {name}: {spread(count / taken, 1)} {unit} a second; {spread(first / taken)} x")
 
-    def run(module, batches):
-        with torch.inference_mode(), arithmetic(backend.device, backend.precision):
-            for _ in range(batches):
-                module(views)[1].cpu()
 
-    for name, compiler in [("CUDA graphs", "cudagraphs"), ("torch.compile", "inductor")]:
-        compiled = torch.compile(network, backend=compiler)
-        try:
-            print(f"{name}: {seconds_of(run, compiled, 3):.0f} s to start")
-        except Exception as error:  # a machine may lack a C compiler
-            print(f"{name} failed: {error}")
-            continue
-        contenders = {
-            "eager": partial(run, network, batches),
-            name: partial(run, compiled, batches),
-        }
-        print_rates(in_turns(contenders), batches * size, "views")
-        torch.compiler.reset()
+_USUAL = {"check": check, "scoring": time_scoring, "network": time_network, "host": time_host}
+_PARTS = _USUAL | {"training": None, "compiling": time_compiling, "decoding": time_decoding}
+
+
+def run_part(name, options, folder):
+    if name == "training":
+        training_step.compare(options.device or local_device(), {})
+    else:
+        _PARTS[name](start_predictor(options), folder)
+
+
+def succeeds(name, options, folder):
+    """Runs a part in a fork, which has torch imported already, but has not yet touched CUDA."""
+    print(f"\n{name.capitalize()}")
+    part = multiprocessing.get_context("fork").Process(
+        None, run_part, name, (name, options, folder)
+    )
+    part.start()
+    seconds = seconds_of(part.join, options.limit)
+    part.kill()
+    part.join()
+    print(f"  {'FAILED after' if part.exitcode else 'Took'} {seconds:.0f} s.")
+    return not part.exitcode
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--photos", type=Path, help="a folder of JPEGs; by default, drawn ones")
     parser.add_argument("--model", help="by default, EfficientNet-B4 at 380 px")
-    parser.add_argument("--images", type=int, default=600)
-    parser.add_argument("--device", default=local_device())
-    parser.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS)
+    parser.add_argument("--images", type=int, default=1200)
+    parser.add_argument("--device")
+    parser.add_argument("--parts", nargs="+", choices=_PARTS, default=list(_USUAL))
+    parser.add_argument("--limit", type=float, help="seconds after which a part is ended")
     options = parser.parse_args()
-    model = open_model(options.model or timing_model())
-    predictor = Predictor(model, choose_backend(model, "torch", device=options.device))
-    print(predictor.backend, torch.cuda.get_device_name() if options.device == "cuda" else "")
+    sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory() as scratch:
         if not options.photos:
             for number, kind in zip(range(_CHECKED), itertools.cycle(KINDS)):
                 draw_lesion(kind, number, size=(600, 450)).save(f"{scratch}/{number}.jpg")
         photos = jpegs(options.photos or Path(scratch))
-        files = list(itertools.islice(itertools.cycle(photos), options.images))
-        check(predictor, photos[:_CHECKED])
-        parts = {
-            "scoring": partial(time_scoring, predictor, files),
-            "training": partial(training_step.compare, options.device, {}),
-            "decoding": partial(time_decoding, predictor, files),
-            "graphs": partial(time_graphs, predictor, len(files)),
-        }
-        for name in options.parts:
-            print(f"\n{name.capitalize()}", flush=True)
-            parts[name]()
+        folder = linked(photos, max(options.images, _CHECKED), Path(scratch, "links"))
+        failed = [name for name in options.parts if not succeeds(name, options, folder)]
+    if failed:
+        raise SystemExit(f"Failed: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ from dermray.model.problems import find_problems
 from dermray.model.runtimes import (
     Backend,
     Precision,
+    Runtime,
     RuntimeName,
     choose_backend,
     usable_cores,
@@ -65,7 +66,14 @@ def load(
 class Predictor:
     """Answers for photos. Any number of threads may call it, and they share the runtime."""
 
-    def __init__(self, model: Model, backend: Backend, threads: int | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        backend: Backend,
+        threads: int | None = None,
+        runtimes: Sequence[Runtime] = (),
+    ) -> None:
+        """`runtimes`, one for each member, are used in place of new ones."""
         self.model, self.spec, self.backend = model, model.spec, backend
         members = self.spec.members
         heads = [unpack_head(model.read(m.head_file)) for m in members if m.head_sha256]
@@ -75,7 +83,7 @@ class Predictor:
         self._outliner = self.heads[0].outline if self.spec.sees_whole_photo else None
         self._malignant = self.spec.malignant_classes
         threads = threads or usable_cores()
-        self.runtimes = [backend.start(model, member.backbone, threads) for member in members]
+        self.runtimes = runtimes or [backend.start(model, m.backbone, threads) for m in members]
         self._decoders = Decoders(threads)
         self._fingerprint = self.spec.fingerprint
         self._short_side = max(decoding_side(member.backbone.image_size) for member in members)
@@ -84,7 +92,8 @@ class Predictor:
     @property
     def concurrency(self) -> int:
         """How many photos to work on at once, so that decoding never leaves the runtime idle."""
-        return 2 * self.runtimes[0].capacity
+        runtime = self.runtimes[0]
+        return runtime.capacity // 2 if runtime.renders_on_device else 2 * runtime.capacity
 
     @overload
     def predict(  # type: ignore[overload-overlap]
@@ -182,6 +191,8 @@ class Predictor:
                 # ended would outlast the answer, and hold up the next photo.
                 if not (adaptive and pending):
                     share = max(1, self.runtimes[0].capacity // len(self._in_progress))
+                    if self.runtimes[0].renders_on_device:  # each round sends the photo again
+                        share = max(share, index) if adaptive else len(views)
                     ahead = views[index + len(pending) : index + share + (not adaptive)]
                     pending.extend(zip(*(viewer(ahead) for viewer in viewers), strict=True))
                 yield ViewFeatures(view, [future.result() for future in pending.popleft()], gains)

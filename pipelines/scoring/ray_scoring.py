@@ -14,10 +14,10 @@ from ray.data.exceptions import ExecutionTimeoutError
 from dermray.cluster import Workers, plan_workers, resources
 from dermray.console import duration, say
 from dermray.errors import UserError
+from dermray.feeders import Scorer
 from dermray.model.folder import Model
 from dermray.model.predictor import Predictor, Views
 from dermray.model.runtimes import Backend
-from dermray.shards import ShardScorer
 
 _MAX_ACTOR_CPUS = 8  # beyond this, one interpreter cannot feed its cores
 # Ray's default is to run a shard that kills its actor for ever. Tries on a lost node count too,
@@ -40,11 +40,11 @@ class _Actor:
     heatmaps: bool
 
     @cached_property
-    def _scorer(self) -> ShardScorer:
+    def _scorer(self) -> Scorer:
         """Not made in `__init__`, whose errors reach the driver only as the actor's death."""
         model = ray.get(self.model)
         backend = self.backend.on_this_machine(model)
-        return ShardScorer(Predictor(model, backend, self.cpus), self.views, self.heatmaps)
+        return Scorer(Predictor(model, backend, self.cpus), self.views, self.heatmaps, self.cpus)
 
     def __call__(self, shard: pa.Table) -> pa.Table:
         return self._scorer(shard)

@@ -16,6 +16,7 @@ from dermray.cluster import has_cluster, ray_session, require_visible, resources
 from dermray.console import progress, say
 from dermray.datasets.cases import Tables
 from dermray.errors import UserError, require_known
+from dermray.feeders import Scorer
 from dermray.images.sources import image_files, open_sources
 from dermray.model.folder import Model, ModelSource, model_name, open_model
 from dermray.model.heatmaps import require_head
@@ -35,7 +36,6 @@ from dermray.pipelines.scoring.run_summary import (
 )
 from dermray.results import ResultsManifest, ResultsWriter, write_results
 from dermray.results.details import is_among
-from dermray.shards import ShardScorer
 from dermray.storage.locations import Location
 from dermray.storage.outputs import check_output, write_output
 from dermray.storage.store import Writer, read_manifest
@@ -208,8 +208,8 @@ def _scored(
             closing(score_on_ray(shards, model, backend, pool, views, heatmaps))
         )
     say(f"Running {backend}.")
-    scorer = ShardScorer(Predictor(model, backend), views, heatmaps)
-    return map(scorer, _shards(images, cost, usable_cores()))
+    scorer = stack.enter_context(closing(Scorer(Predictor(model, backend), views, heatmaps)))
+    return scorer.map(_shards(images, cost, usable_cores()))
 
 
 def _files_to_read(images: pa.Table) -> Iterator[Location]:

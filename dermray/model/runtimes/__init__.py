@@ -27,6 +27,7 @@ Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
 
 class Runtime(Protocol):
     capacity: int  # how many views it works on at once
+    renders_on_device: bool  # then each call for views sends it the whole photo
 
     def submit(self, view: np.ndarray, spatial: bool = False) -> Future[Features]:
         """Queue one uint8 view of shape (side, side, 3). Any thread may call this."""

@@ -46,6 +46,8 @@ def compile_settings(precision: str, threads: int) -> dict[str, str | int]:
 
 
 class OpenVinoRuntime:
+    renders_on_device = False
+
     def __init__(self, model: Model, backbone: BackboneSpec, precision: str, threads: int) -> None:
         core = _core()
         structure, weights = _graph_paths(backbone)

@@ -1,29 +1,15 @@
-"""Views made by torch, so that a GPU takes a photo once and crops it itself.
+"""Views made by torch, a batch at a time, so that a GPU crops photos itself.
 
-The arithmetic is Pillow's: antialiased bicubic weights in fixed point, across and then down. Whole
-numbers add up alike in any order, so every device gets the same pixels. They are those of
-`views.render`, but for a grey level in tall photos, which Pillow may resample down first.
+The method is Pillow's: antialiased bicubic weights, across and then down. Each pass is one matrix
+product for the whole batch, whatever the photos' sizes. The pixels are those of `views.render`,
+but for rounding.
 """
 
 import math
-from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-
-from dermray.model.views import View
-
-_BITS = 22  # of a weight's fraction; int32 then holds a sum of weighted grey levels
-
-
-class _Taps(NamedTuple):
-    """How one axis of a photo is resampled."""
-
-    span: slice  # the pixels that are read
-    places: Tensor  # (side, taps), within the span
-    weights: Tensor  # (side, taps, 1, 1)
 
 
 def to_device(array: np.ndarray | Tensor, device: str) -> Tensor:
@@ -34,36 +20,45 @@ def to_device(array: np.ndarray | Tensor, device: str) -> Tensor:
     return tensor.to(device)
 
 
-def render_tensor(photo: Tensor, view: View, side: int) -> Tensor:
-    """From uint8 (height, width, 3) to (side, side, 3). The view turns by whole quarters."""
-    height, width, _ = photo.shape
-    left, top, right, bottom = view.box((width, height))
-    across = _taps(left, right, width, side, photo.device.type)
-    down = _taps(top, bottom, height, side, photo.device.type)
-    square = photo[down.span, across.span]
-    for taps in (across, down):
-        sums = (square.transpose(0, 1)[taps.places] * taps.weights).sum(1, dtype=torch.int32)
-        square = ((sums + (1 << (_BITS - 1))) >> _BITS).clamp(0, 255).to(torch.uint8)
-    if view.angle % 360:
-        square = square.rot90(int(view.angle // 90))
-    return square.flip(1) if view.flip else square
+def render_batch(
+    photos: Tensor, placements: np.ndarray, side: int, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """One uint8 view (side, side, 3) of each photo, from its row of `requests.placement`.
+
+    `photos` is uint8 (views, height, width, 3). It may hold anything right of and below a photo.
+    """
+    count, height, width, _ = photos.shape
+    taps = math.ceil(4 * max(np.abs(placements[:, 2:4]).max() / side, 1))
+    numbers = to_device(placements, photos.device.type)
+    places, weights = _taps(numbers, side, taps)
+    matrices = photos.new_zeros((count, 2, side, max(height, width)), dtype=dtype)
+    matrices.scatter_add_(3, places, weights.to(dtype))
+    across, down = matrices[:, 0, :, :width], matrices[:, 1, :, :height]
+    planes = photos.permute(0, 3, 1, 2).to(dtype, memory_format=torch.contiguous_format)
+    columns = _grey_levels(across @ planes.flatten(1, 2).mT)  # (views, x, 3 * height)
+    squares = _grey_levels(down @ columns.view(count, 3 * side, height).mT)
+    squares = squares.to(torch.uint8).view(count, side, side, 3)
+    is_transposed = numbers[:, 6, None, None, None] > 0
+    return torch.where(is_transposed, squares.transpose(1, 2), squares).contiguous()
 
 
-@lru_cache(maxsize=1024)
-def _taps(start: float, stop: float, length: int, side: int, device: str) -> _Taps:
-    step = float(np.float32(stop) - np.float32(start)) / side  # Pillow holds a box in float32
-    centres = float(np.float32(start)) + (np.arange(side)[:, None] + 0.5) * step
-    stretch = max(step, 1)  # a wider filter is what prevents aliasing
-    places = np.floor(centres - 2 * stretch + 0.5).astype(int) + np.arange(math.ceil(4 * stretch))
-    weights = _cubic(np.abs(places + 0.5 - centres) / stretch) * (places >= 0) * (places < length)
-    weights = np.round(weights / weights.sum(axis=1, keepdims=True) * 2**_BITS).astype(np.int32)
-    places = places.clip(0, length - 1)
-    span = slice(int(places.min()), int(places.max()) + 1)
-    return _Taps(
-        span, to_device(places - span.start, device), to_device(weights[..., None, None], device)
-    )
+def _taps(placements: Tensor, side: int, taps: int) -> tuple[Tensor, Tensor]:
+    """For each pixel of a view, its sources and their weights: (views, 2, side, taps)."""
+    start, extent, length = placements[:, :6].view(-1, 3, 2, 1, 1).unbind(1)
+    step = extent / side
+    centres = start + torch.arange(0.5, side, device=step.device)[:, None] * step
+    stretch = step.abs().clamp(min=1)  # a wider filter is what prevents aliasing
+    places = (centres - 2 * stretch + 0.5).floor() + torch.arange(taps, device=step.device)
+    inside = places.clamp(min=0).minimum(length - 1)
+    weights = _cubic((places + 0.5 - centres).abs() / stretch) * (places == inside)
+    return inside.long(), weights / weights.sum(3, keepdim=True)
 
 
-def _cubic(x: np.ndarray) -> np.ndarray:
-    """Keys's kernel with a = -0.5, at these distances."""
-    return np.select([x < 1, x < 2], [(1.5 * x - 2.5) * x * x + 1, (2 - x) ** 2 * (1 - x) / 2])
+def _cubic(distances: Tensor) -> Tensor:
+    """Keys's kernel with a = -0.5."""
+    x = distances.clamp(max=2)
+    return torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, (x - 2) ** 2 * (x - 1) * -0.5)
+
+
+def _grey_levels(values: Tensor) -> Tensor:
+    return values.round_().clamp_(0, 255)
