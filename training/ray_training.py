@@ -6,7 +6,7 @@ import signal
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from threading import Thread
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 import ray
 import ray.train
 import torch
+from ray import cloudpickle
 from ray.train.v2.api.config import FailureConfig, RunConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.queue import Queue
@@ -32,6 +33,29 @@ _KEEP_FREED_ACTIVATIONS = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(8 << 30),
 }
+
+
+class _Channel:
+    """A queue from the workers to the driver.
+
+    It holds bytes, because to unpickle an item, the queue's own process would have to import torch.
+    """
+
+    def __init__(self) -> None:
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        self._queue = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
+
+    def put(self, item: object) -> None:
+        self._queue.put(cloudpickle.dumps(item))
+
+    def get(self, block: bool = True) -> Any:
+        return cloudpickle.loads(self._queue.get(block))
+
+    def empty(self) -> bool:
+        return self._queue.empty()
+
+    def close(self) -> None:
+        self._queue.shutdown(force=True)
 
 
 def scaling_for(workers: int | None) -> ray.train.ScalingConfig:
@@ -57,12 +81,8 @@ def fit_on_ray(job: Job, workers: int | None, report: Report) -> Outcome:
         from ray.train.torch import TorchTrainer as trainer  # noqa: N813
 
     logging.getLogger("ray.train").setLevel(logging.ERROR)
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    beside_driver = {"num_cpus": 0, "scheduling_strategy": here}
-    events, outcomes = Queue(actor_options=beside_driver), Queue(actor_options=beside_driver)
     with ExitStack() as stack:
-        stack.callback(events.shutdown, force=True)
-        stack.callback(outcomes.shutdown, force=True)
+        events, outcomes = (stack.enter_context(closing(_Channel())) for _ in range(2))
         # The loop keeps its own checkpoint. Ray only needs a folder that every node can see.
         filesystem, storage = job.checkpoint.parent.arrow()
         if not has_cluster():
@@ -85,7 +105,7 @@ def fit_on_ray(job: Job, workers: int | None, report: Report) -> Outcome:
             if outcomes.empty():
                 cause = str(next(iter(error.worker_failures.values()))).strip().splitlines()[-1]
                 raise UserError(f"A training worker kept failing: {cause}") from error
-        if isinstance(outcome := outcomes.get_nowait(), UserError):
+        if isinstance(outcome := outcomes.get(block=False), UserError):
             raise outcome
         return outcome
 
@@ -104,7 +124,7 @@ def _interruptible() -> Iterator[None]:
 
 
 @contextmanager
-def _relayed(events: Queue, report: Report) -> Iterator[None]:
+def _relayed(events: _Channel, report: Report) -> Iterator[None]:
     """Pass events on from a thread, as Ray needs the main one for handling Ctrl-C."""
 
     def relay() -> None:
@@ -118,7 +138,7 @@ def _relayed(events: Queue, report: Report) -> Iterator[None]:
     listener.join()
 
 
-def _work(job_ref: ray.ObjectRef, events: Queue, outcomes: Queue) -> None:
+def _work(job_ref: ray.ObjectRef, events: _Channel, outcomes: _Channel) -> None:
     """One worker's task. It ends by putting the outcome, or the user's mistake, in `outcomes`."""
     if not outcomes.empty():  # restarted after a mistake, which would only be made again
         return
