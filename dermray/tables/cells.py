@@ -22,6 +22,7 @@ _SPLITS = {
     **dict.fromkeys(["test", "testing", "holdout"], "test"),
 }
 _LIST = r'\[(.*)\]|\{"choices": ?\[(.*)\]\}'  # the second is Label Studio's
+_NO_LITERAL = (ValueError, SyntaxError, TypeError, MemoryError, RecursionError)
 _SCIENTIFIC = r"[0-9]([.,][0-9]+)?[eE]\+[0-9]{1,2}"
 _NO_IDS = ["unknown", "unk", "none", "null", "nan", "na", "n/a", "missing", "-", "--", "?", "-1"]
 
@@ -57,7 +58,7 @@ def list_items(text: str) -> list[str] | None:
     inside = found[1] or found[2] or ""
     try:
         items = ast.literal_eval(f"[{inside}]")
-    except (ValueError, SyntaxError):  # written without quotes
+    except _NO_LITERAL:  # written without quotes
         items = inside.split(",")
     if "' '" in inside:  # NumPy writes no commas, and Python would join its items
         items = re.findall(r"'([^']*)'", inside)
@@ -70,7 +71,7 @@ def one_value(text: str) -> str | None:
     if items is None and text.startswith("{"):
         try:
             weights = {str(name): float(w) for name, w in ast.literal_eval(text).items()}
-        except (ValueError, SyntaxError, TypeError, AttributeError):
+        except (*_NO_LITERAL, AttributeError):
             return text
         items = [name for name, weight in weights.items() if weight == max(weights.values())]
     if items is None:

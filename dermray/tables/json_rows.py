@@ -1,13 +1,17 @@
 """JSON as rows of text: JSON Lines, a list of records, and annotation tools' exports."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from dermray.errors import UserError
+from dermray.tables.headers import IMAGE_SUFFIX
 
 Record = dict[str, Any]
 
+_MOST_COLUMNS = 2000
+_IMAGE_NAME = re.compile(f"{IMAGE_SUFFIX}$", re.IGNORECASE)
 # Numbers stay as they are written, so that a long id keeps its digits.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
 
@@ -24,6 +28,8 @@ def read_json(text: str, name: str) -> dict[str, list[str | None]]:
             '{"image": "a.jpg", "label": "nevus"}.'
         ) from error
     names = dict.fromkeys(column for row in rows for column in row)
+    if len(names) > _MOST_COLUMNS:
+        raise UserError(f"{name} has {len(names):,} distinct keys. The limit is {_MOST_COLUMNS:,}.")
     return {column: [row.get(column) for row in rows] for column in names}
 
 
@@ -63,6 +69,9 @@ def _records(value: Any) -> Iterator[Record]:
             yield from _label_studio(task, annotations)
         case {"images": list(), "annotations": list(), "categories": list()}:
             yield from _coco(value)
+        case dict() if value and all(map(_IMAGE_NAME.search, value)):  # {"a.jpg": "nevus"}
+            for image, about in value.items():
+                yield {"image": image} | (about if isinstance(about, dict) else {"label": about})
         case _:
             yield value
 

@@ -13,8 +13,10 @@ from dermray.vocabulary import Hierarchy, folded, load, words
 from dermray.vocabulary.patient import site_names
 from dermray.vocabulary.spelling import Stems, stems
 
+_Name = tuple[Counter[str], str]  # its stems, and the term that it stands for
+
 _MOST_WORDS = 24
-_MOST_TERMS = 4
+_MOST_TERMS = 3
 _WORDS = load("qualifiers")["diagnoses"]
 _DOUBT, _DETAIL, _ORIGIN = (
     re.compile("|".join(_WORDS[kind])) for kind in ("doubts", "details", "origins")
@@ -47,8 +49,9 @@ def parts_of(label: str) -> Parts | None:
     left = _stems(text)
     if len(left) > _MOST_WORDS or not _known_stems().issuperset(left):
         return None
+    names = [(name, term) for name, term in _names() if name.keys() <= set(left)]
     for count in range(1, _MOST_TERMS + 1):
-        for terms, rest in _choices(Counter(left), count):
+        for terms, rest in _choices(Counter(left), names, count):
             unexplained = _without_phrases(rest, "subtypes")
             if not _without_phrases(rest, "malignant_subtypes", "subtypes"):
                 qualifiers = tuple(sorted(rest.elements()))
@@ -57,14 +60,16 @@ def parts_of(label: str) -> Parts | None:
     return None
 
 
-def _choices(left: Counter[str], count: int) -> Iterator[tuple[tuple[str, ...], Counter[str]]]:
+def _choices(
+    left: Counter[str], names: list[_Name], count: int
+) -> Iterator[tuple[tuple[str, ...], Counter[str]]]:
     """Each way to take so many terms from these words, longest first, with the words left over."""
     if not count:
         yield (), left
         return
-    for name, term in _names():
+    for place, (name, term) in enumerate(names):
         if name.keys() <= left.keys():
-            for others, rest in _choices(left - name, count - 1):
+            for others, rest in _choices(left - name, names[place:], count - 1):
                 yield (term, *others), rest
 
 
@@ -84,7 +89,7 @@ def _fillers() -> set[str]:
 
 
 @cache
-def _names() -> list[tuple[Counter[str], str]]:
+def _names() -> list[_Name]:
     """Every name of every term, longest first."""
     names = [(Counter(_stems(name)), term) for name, term in DIAGNOSES.names()]
     return sorted(names, key=lambda entry: -entry[0].total())

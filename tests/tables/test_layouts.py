@@ -189,3 +189,8 @@ def test_coco_gives_each_image_the_category_of_its_annotations(tmp_path):
         "annotations": [{"image_id": 0, "category_id": 1}] * 2,
     }
     assert read(tmp_path, "a.jpg b.jpg", "t.json", **{"t.json": json.dumps(coco)}) == ["mel", None]
+
+
+def test_json_may_map_file_names_to_diagnoses(tmp_path):
+    files = {"t.json": json.dumps({"b.jpg": "mel", "a.jpg": {"label": "nv"}})}
+    assert read(tmp_path, "a.jpg b.jpg", "t.json", **files) == ["nv", "mel"]
