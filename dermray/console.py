@@ -67,7 +67,8 @@ def _report(level: int, message: str) -> None:
 
 
 def _is_shown_on_terminal(level: int) -> bool:
-    return level >= logger.level and (_terminal in logger.handlers or not logger.hasHandlers())
+    is_wanted = level >= logger.level and level > logger.manager.disable
+    return is_wanted and (_terminal in logger.handlers or not logger.hasHandlers())
 
 
 def printable(text: str) -> str:

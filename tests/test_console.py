@@ -23,6 +23,7 @@ def run_python(code, **environment):
     [
         ("", "50% done\nleft out\n"),
         ("logging.getLogger('dermray').setLevel('WARNING')", "left out\n"),
+        ("logging.disable(logging.INFO)", "left out\n"),
         ("logging.basicConfig()", "WARNING:dermray:left out\n"),
         ("logging.basicConfig(level='INFO')", "INFO:dermray:50% done\nWARNING:dermray:left out\n"),
     ],
