@@ -6,6 +6,7 @@ from itertools import chain
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dermray.console import progress, say
 from dermray.results.erasure import IMAGES, Erased
@@ -45,14 +46,18 @@ class Draft:
         return all_records(self._segments)
 
     def images(self) -> pa.Table:
-        """The cases as an erasure sees them."""
-        known = self.records.select(["path", "image_id", "digest", "lesion_id", "patient_id"])
-        return pa.concat_tables([IMAGES.empty_table(), known], promote_options="default")
+        """The cases as an erasure sees them: a row for each, then one for each further patient."""
+        records = self.records
+        cases = records.select(["path", "image_id", "digest", "lesion_id", "patient_id"])
+        others = records["other_patients"]
+        again = cases.select(["path", "image_id", "digest"]).take(pc.list_parent_indices(others))
+        again = again.append_column("patient_id", pc.list_flatten(others))
+        return pa.concat_tables([IMAGES.empty_table(), cases, again], promote_options="default")
 
     def erase(self, erasure: Erased) -> pa.Table:
         """Drop what this covers, and keep it out from now on. Returns those of `images`."""
-        images, erased = self.images(), self.erased | erasure
-        gone = images.filter(leaving := erased.covers(images))
+        images, erased, cases = self.images(), self.erased | erasure, len(self.records)
+        gone = images[:cases].filter(leaving := erased.covers(images)[:cases])
         self.erased = erased.with_images(gone)
         self.drop(leaving)
         return gone

@@ -29,14 +29,14 @@ from dermray.retrieval.segments import FACTS, RECORDS, plain
 from dermray.tables.label_map import LabelMap
 from dermray.vocabulary.diagnoses import is_standard
 
-DESCRIPTION = ["origin", "path", "image_id", *FACTS.names]
+DESCRIPTION = ["origin", "path", "image_id", *FACTS.names, "other_patients"]
 _SCORED = ["path", "image_id", "sha256", "status", "retry", "split", *METADATA.names]
 _OF_DIAGNOSIS = ("malignant", "confirmation")  # these go when it changes
 
 
 @dataclass(frozen=True)
 class Intake:
-    new: pa.Table  # as from `scored_cases`
+    new: pa.Table  # DESCRIPTION, `digest`, and the `row` in RESULTS
     revised: pa.Table  # DESCRIPTION
     revised_at: np.ndarray  # their positions in the index
     leaving: np.ndarray  # for each position, whether it goes
@@ -52,7 +52,7 @@ def scored_rows(results: Results) -> pa.Table:
 def scored_cases(rows: pa.Table, tables: Tables, classes: Sequence[str]) -> pa.Table:
     """The readable ones of `scored_rows`, with what is recorded about them and never a prediction.
 
-    Each has DESCRIPTION, its `digest`, and its `row` in `rows`.
+    Each has its `path`, `image_id` and FACTS, its `digest`, and its `row` in `rows`.
     """
     cases = _with_cells(rows, _own_digests(rows), tables, [])
     unknown = plain(RECORDS.empty_table().select(DESCRIPTION)).take(pa.nulls(len(cases), pa.int8()))
@@ -76,6 +76,8 @@ def plan_intake(
     positions = pc.index_in(cases["digest"], stored["digest"])
     before = plain(stored.select(DESCRIPTION).take(positions))
     cases = _with_verdicts(_described(cases, before, tables, results.spec.classes), results.spec)
+
+    cases = with_columns(cases, {"other_patients": _other_patients(cases, before)})
 
     is_erased = erased.covers(cases)
     has_passed = is_among(before["origin"], pa.array(same_filter, pa.string()))
@@ -200,6 +202,23 @@ def _described(
     for name in ("origin", "path", "image_id"):
         columns[name] = pc.if_else(is_foreign, before[name], cases[name])
     return with_columns(cases, columns)
+
+
+def _other_patients(cases: pa.Table, before: pa.Table) -> pa.Array:
+    """One photo may be filed under two patients, and must go when either is erased."""
+    digest = cases["digest"]
+    earlier = pc.if_else(cases["listed_patient_id"], None, before["other_patients"])
+    claims = pa.table({"digest": digest, "patient": cases["patient_id"]})
+    kept = [digest.take(pc.list_parent_indices(earlier)), pc.list_flatten(earlier)]
+    claims = pa.concat_tables([claims, pa.table(kept, claims.schema)]).drop_null()
+    patients = claims.group_by("digest").aggregate([("patient", "distinct")])
+    patients = patients.filter(pc.greater(pc.list_value_length(patients["patient_distinct"]), 1))
+    places = pc.index_in(digest, patients["digest"])
+    others: list[list[str] | None] = [None] * len(cases)
+    for row in np.flatnonzero(as_mask(places.is_valid())).tolist():
+        named = patients["patient_distinct"][places[row].as_py()].as_py()
+        others[row] = sorted(set(named) - {cases["patient_id"][row].as_py()})
+    return pa.array(others, pa.list_(pa.string()))
 
 
 def _with_verdicts(cases: pa.Table, spec: ModelSpec) -> pa.Table:

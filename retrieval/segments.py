@@ -39,6 +39,7 @@ RECORDS = pa.schema(
         ("path", pa.string()),
         ("image_id", pa.string()),
         *FACTS,
+        ("other_patients", pa.list_(pa.string())),  # whom identical files name, for erasure
     ]
 )
 
@@ -90,11 +91,15 @@ class OpenSegment:
     def records(self) -> pa.RecordBatch:
         file = self.folder / self.entry.records_file
         try:
-            return pa.ipc.open_file(
+            batch = pa.ipc.open_file(
                 _mapped(file, self._checksums.get(self.entry.records_file))
             ).get_batch(0)
         except pa.ArrowInvalid:
             raise damaged(file) from None
+        for field in RECORDS:
+            if field.name not in batch.column_names:  # it is of version 1
+                batch = batch.append_column(field, pa.nulls(len(batch), field.type))
+        return batch
 
     @cached_property
     def vectors(self) -> np.ndarray:

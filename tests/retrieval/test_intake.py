@@ -62,6 +62,17 @@ def test_removing_a_patient_takes_their_photo_under_any_name(tmp_path):
     assert clinic.cases("patient_id") == {"c.bmp": "P1"}
 
 
+@pytest.mark.parametrize("erased", ["P0", "P5"])
+def test_a_photo_that_is_filed_under_two_patients_goes_with_either(tmp_path, erased):
+    clinic = Clinic(tmp_path)
+    clinic.put("a.bmp", 1), clinic.put("again.bmp", 1), clinic.put("c.bmp", 3)
+    clinic.score()
+    clinic.build("image,diagnosis,patient_id\na,nevus,P0\nagain,nevus,P5\nc,nevus,P1\n")
+    assert clinic.add().revised == 0
+    assert dermray.remove_from_index(clinic.index, patients=erased).removed == 1
+    assert clinic.cases("patient_id") == {"c.bmp": "P1"}
+
+
 def test_an_erased_patient_stays_out_when_a_spreadsheet_strips_the_zeros(tmp_path):
     clinic = Clinic(tmp_path)
     clinic.put("a.bmp", 1), clinic.put("b.bmp", 2)
