@@ -214,7 +214,7 @@ class NightlyLife(RuleBasedStateMachine):
         named = {self.files[path]: path for path in self.chosen(picks)}
         paths = named.values() if age else [p for p in visible if self.files[p] in named]
         lines = [f"{path},{patient_of(self.files[path])},{age or ''}\n" for path in sorted(paths)]
-        table = "".join(["image,patient_id,age\nanchor.bmp,,50\n", *lines]) if lines else None
+        table = "".join(["image,patient_id,age\n", *lines]) if lines else None
         in_sight = {self.files[path] for path in visible | self.settled}
         for number in set(self.photos.values()) - in_sight:  # nothing shows that it still exists
             self.patients[number].add(None), self.ages[number].add(None)

@@ -88,6 +88,17 @@ def open_model(source: ModelSource) -> Model:
     return Model(parse_versioned(data, ModelSpec, folder / SPEC_FILE), folder)
 
 
+def split_folder(name: str, spec: ModelSpec) -> Location:
+    """Where the split of the model that was called `name` should be.
+
+    Those of earlier releases' starters are kept, so that their results can still be evaluated.
+    """
+    if name != "starter":
+        return Location.of(name)
+    earlier = STARTER.with_name("earlier_starters") / (spec.split_sha256 or "")[:12]
+    return Location.of(earlier if earlier.is_dir() else STARTER)
+
+
 def model_name(source: ModelSource) -> str:
     """What to give `open_model` to get this model again, from any working directory."""
     if isinstance(source, Model):

@@ -10,11 +10,10 @@ from dermray.console import counted
 from dermray.datasets.cases import CASE_COLUMNS, join_tables
 from dermray.datasets.groups import group_ids
 from dermray.errors import UserError
-from dermray.model.folder import STARTER, Model
+from dermray.model.folder import Model, split_folder
 from dermray.model.membership import Membership
 from dermray.pipelines import isic
 from dermray.results import Results
-from dermray.storage.locations import Location
 from dermray.tables.options import Tables
 
 SEEN = ("train", "validation")
@@ -80,8 +79,8 @@ def _seen_by_id(results: Results, cases: pd.DataFrame, rows: pd.DataFrame) -> np
         return seen
     name = results.manifest.model_name
     try:
-        folder = Location.of(STARTER if name == "starter" else name)
-        membership = Membership.unpack(Model(spec, folder).read(spec.split_file))
+        model = Model(spec, split_folder(name, spec))
+        membership = Membership.unpack(model.read(spec.split_file))
     except UserError as error:
         raise UserError(
             f"The model that scored {results.folder} ({name or 'held in memory'}) has moved or "

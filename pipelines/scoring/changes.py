@@ -23,18 +23,18 @@ from dermray.results.details import (
 )
 from dermray.results.schema import IDS
 
+_CELLS = pa.schema([*METADATA, *((f"listed_{name}", pa.bool_()) for name in METADATA.names)])
 _FILE = ["size", "version"]
 _STORED = ["path", "sha256", "status", "retry", "stored_at", *_FILE, *METADATA.names]
 
 
-def table_cells(images: pa.Table, tables: Tables) -> pa.Table:
-    """The metadata of each listed image, and for each field a `listed_*`, as in `read_cases`."""
-    flags = [pa.field(f"listed_{name}", pa.bool_()) for name in METADATA.names]
-    schema = pa.schema([*METADATA, *flags])
-    if not tables.has_rows:
-        return pa.table([pa.nulls(len(images), field.type) for field in schema], schema)
-    cases = read_cases(images, tables, listed_for=METADATA.names)
-    return pa.table([pa.array(cases[field.name]).cast(field.type) for field in schema], schema)
+def with_metadata(images: pa.Table, tables: Tables) -> pa.Table:
+    """The listing with the metadata columns, and for each a `listed_*`, as in `read_cases`."""
+    cases = read_cases(images, tables, listed_for=METADATA.names) if tables.has_rows else None
+    for field in _CELLS:
+        values = pa.nulls(len(images)) if cases is None else pa.array(cases[field.name])
+        images = images.append_column(field, values.cast(field.type))
+    return images
 
 
 class Changes:
@@ -49,13 +49,12 @@ class Changes:
     def __init__(
         self,
         images: pa.Table,
-        cells: pa.Table,
         results: Results,
         incomplete: Sequence[str] = (),
         retry: bool = True,
     ) -> None:
-        """`cells` is from `table_cells`. The `incomplete` paths are due whatever has changed."""
-        stored = results.read(_STORED)
+        """`images` is from `with_metadata`. The `incomplete` paths are due in any case."""
+        stored, cells = results.read(_STORED), images.select(_CELLS.names)
         places = pc.index_in(images["path"], stored["path"])
         before = stored.take(places)
         is_unchanged = ~differs(images, before, _FILE)

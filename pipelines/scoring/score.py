@@ -23,7 +23,7 @@ from dermray.model.heatmaps import require_head
 from dermray.model.predictor import Predictor, Views, parse_views
 from dermray.model.runtimes import Backend, Precision, RuntimeName, choose_backend, usable_cores
 from dermray.model.spec import ModelSpec
-from dermray.pipelines.scoring.changes import Changes, table_cells
+from dermray.pipelines.scoring.changes import Changes, with_metadata
 from dermray.pipelines.scoring.provenance import find_absent, place_source, unreachable
 from dermray.pipelines.scoring.run_summary import (
     SUMMARY_FILE,
@@ -86,7 +86,7 @@ def score(
         if not len(images):
             raise UserError(f"{source} holds no images. Nothing was changed.")
         tables = Tables(metadata=metadata, columns=columns or {})
-        cells = table_cells(images, tables)
+        images = with_metadata(images, tables)
 
         watch.turn_to("starting")
         backend, earlier = None, read_manifest(folder, ResultsManifest)
@@ -108,7 +108,7 @@ def score(
         watch.turn_to("comparing")
         writer = stack.enter_context(write_results(folder, settings))
         faults, is_kept = set(unreachable(images)), ~writer.erased.covers_files(images)
-        images, cells = images.filter(is_kept), cells.filter(is_kept)
+        images = images.filter(is_kept)
         number, sources = place_source(Location.of(source), images, writer.results)
         if len(images):
             writer.save(sources=sources)
@@ -119,15 +119,12 @@ def score(
             backend = backend or choose(chosen)
             return _scored(due, opened, backend, settings, engine, stack)
 
-        changes = Changes(images, cells, writer.results, writer.without_heatmap)
+        changes = Changes(images, writer.results, writer.without_heatmap)
         _carry_out(changes, scored, number, writer, watch)
         due = changes.to_score["path"].chunks
         if len(changes.to_score) and tables.has_rows:
             # Only now is it known which files are copies of those that the tables name.
-            has_row = _has_row(images, writer)
-            copies = Changes(
-                images.filter(has_row), cells.filter(has_row), writer.results, retry=False
-            )
+            copies = Changes(images.filter(_has_row(images, writer)), writer.results, retry=False)
             _carry_out(copies, scored, number, writer, watch)
             due += copies.to_score["path"].chunks
 

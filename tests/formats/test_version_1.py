@@ -12,6 +12,7 @@ import pytest
 import dermray
 from dermray.datasets.synthetic import draw_lesion
 from dermray.model.folder import open_model
+from dermray.pipelines.evaluation.cases import cases_with_truth
 from dermray.results import open_results
 
 STORED = Path(__file__).with_name("version_1")
@@ -126,3 +127,15 @@ def test_an_id_that_was_erased_with_its_zeros_stays_erased_without_them(tmp_path
         (table := tmp_path / "ids.csv").write_text(f"image,patient_id\n{new.name},482\n")
         dermray.score(new, STORED / "model", results, metadata=table)
         assert dermray.add_to_index(index, results).cases == 6
+
+
+def test_results_of_the_first_starter_are_evaluated_with_its_own_split(tmp_path):
+    copy = shutil.copytree(STORED / "results", tmp_path / "results")
+    manifest = json.loads((copy / "_manifest.json").read_text()) | {"model_name": "starter"}
+    split = "55857024ace4cee5af9dcb495fb5acc3f860a08403d095e4bc893a7e4fe35ae3"
+    manifest["model"]["split_sha256"] = split
+    (copy / "_manifest.json").write_text(json.dumps(manifest))
+    rows = pd.read_parquet(copy)[["path", "label"]].assign(patient_id=list("abcdef"))
+    rows.to_csv(table := tmp_path / "truth.csv", index=False)
+    results = open_results(copy)
+    assert not cases_with_truth(results, dermray.Tables(labels=table), [], [])["_seen"].any()
