@@ -20,7 +20,9 @@ def read_delimited(text: str, name: str) -> tuple[list[str], list[pa.ChunkedArra
     """The column names, the columns under them, and the number of their first row."""
     if not text.strip():
         return [], [], 1
-    delimiter, rows = max(((d, _first_rows(text, d)) for d in ",;\t|"), key=_evenness)
+    sample = "".join(text[:_SAMPLE_CHARACTERS].splitlines(keepends=True)[: 4 * HEADER_WITHIN_ROWS])
+    delimiters = [sign for sign in ",;\t|" if sign in sample] or [","]
+    delimiter, rows = max(((d, _first_rows(sample, d)) for d in delimiters), key=_evenness)
     names, start = find_header(rows)
     if not names:
         return [], [], 1
@@ -86,8 +88,7 @@ def _parse(
     )
 
 
-def _first_rows(text: str, delimiter: str) -> list[list[str]]:
-    sample = "".join(text[:_SAMPLE_CHARACTERS].splitlines(keepends=True)[: 4 * HEADER_WITHIN_ROWS])
+def _first_rows(sample: str, delimiter: str) -> list[list[str]]:
     table = _split(sample, delimiter, 1)[:HEADER_WITHIN_ROWS]
     rows = zip(*(column.to_pylist() for column in table.columns), strict=True)
     return [[cell for cell in row if cell is not None] for row in rows]
