@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from dermray.console import progress, say
-from dermray.training.finishing.card import figures_line
+from dermray.training.finishing.figures import figures_line
 from dermray.training.job import Epoch, Event, Progress, Report
 
 

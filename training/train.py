@@ -12,7 +12,7 @@ import pyarrow as pa
 import torch
 
 from dermray.cluster import has_cluster, ray_session, resources
-from dermray.console import counted, duration, say
+from dermray.console import counted, duration, say, warn
 from dermray.datasets import SPLITS
 from dermray.datasets.cases import Tables
 from dermray.errors import UserError, require_known
@@ -34,11 +34,10 @@ from dermray.training.finishing.card import (
     CURVES_FILE,
     CURVES_LINK,
     curves,
-    figures_line,
-    held_out_figures,
     model_card,
     split_caveat,
 )
+from dermray.training.finishing.figures import figures_line, held_out_figures
 from dermray.training.fit import fit
 from dermray.training.job import Job, Outcome
 from dermray.training.recipe import Recipe, resolve_recipe
@@ -164,7 +163,15 @@ class _Run:
         recipe = self.recipe
         say("Split: " + ", ".join(f"{len(examples.rows(name)):,} {name}" for name in SPLITS) + ".")
         for field in telling_blanks(examples, fit_encoding(examples, recipe)):
-            say(f"A blank {field} predicts the label in this data. The model will not learn that.")
+            say(
+                f"The {field} is missing more often for some diagnoses. dermray fills the blanks "
+                "at random, so that the model cannot rely on them."
+            )
+        if unknown := [name for name in examples.classes if name not in examples.class_malignancy]:
+            warn(
+                f"It is not known whether these classes are malignant: {', '.join(unknown[:20])}. "
+                "The model will give no `malignancy` unless a `malignant` column says yes or no."
+            )
         out, checkpoint = self.folder.location, self.folder.checkpoint(fold)
         deadline = self._deadline(fold)
         outcome = self._execute(

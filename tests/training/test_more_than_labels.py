@@ -1,9 +1,11 @@
 """Training on masks, photo types, partial labels and a teacher."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
-from PIL import Image, ImageDraw
+from PIL import Image, ImageChops, ImageDraw
 
 import dermray
 from tests.conftest import TINY
@@ -30,7 +32,9 @@ def drawn(box, diagnosis="mel", photo_type="dermoscopic"):
     photo, mask = Image.new("RGB", SIZE, SKINS[photo_type]), Image.new("L", SIZE)
     ImageDraw.Draw(photo).ellipse(box, fill=COLOURS[diagnosis])
     ImageDraw.Draw(mask).ellipse(box, fill=1)
-    return photo, mask
+    # Mottled, or plain ellipses would be taken for copies of one another.
+    mottling = np.random.default_rng(int(1000 * sum(box))).integers(25, size=(12, 24), dtype="u1")
+    return ImageChops.subtract(photo, Image.fromarray(mottling).resize(SIZE).convert("RGB")), mask
 
 
 @pytest.fixture(scope="module")
@@ -96,3 +100,10 @@ def test_a_teacher_must_have_the_same_classes(train, model, tiny_model):
     settings = {"epochs": 3, "consistency": 1, "backbone": "test_resnet", "head_rate_factor": 1}
     student = dermray.load(train("student", teacher=model.folder.path, **settings), runtime="torch")
     assert student.predict(drawn((30, 10, 60, 38))[0]).label == "mel"
+
+
+def test_the_card_gives_each_groups_figures_with_their_counts(model):
+    tested = [number for number in range(60) if number % 7 == 1 and number % 2 == 0]
+    named = sum(number % 3 != 2 for number in tested)
+    [row] = [line for line in model.card().splitlines() if "clinic 0, dermoscopic" in line]
+    assert re.findall(r"of (\d+)", row) == [str(named), str(len(tested)), str(len(tested))]

@@ -38,6 +38,7 @@ class Examples:
     tag_truth: np.ndarray  # (images, tags)
     tagged: np.ndarray  # whether the image's tags are known
     lesions: np.ndarray  # a number for each lesion, or -1
+    groups: np.ndarray  # a number for each set of images that no split may part
     splits: np.ndarray
     # Text, which is empty where it is not known.
     collections: np.ndarray
@@ -68,6 +69,7 @@ class Examples:
             tag_truth=np.array([[tag in listed for tag in tags] for listed in tag_lists], bool),
             tagged=cases["tags"].notna().to_numpy() & bool(tags),
             lesions=lesion_codes(cases["lesion_id"], cases["patient_id"]),
+            groups=cases["group"].to_numpy(),
             splits=splits.to_numpy(str),
             collections=_text(cases, [collection] if collection else []).to_numpy(str),
             photo_types=_photo_types(_text(cases, PHOTO_TYPE_COLUMNS)),

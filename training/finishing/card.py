@@ -5,18 +5,16 @@ import re
 from collections.abc import Sequence
 from pathlib import PurePath
 
-import numpy as np
-import pyarrow as pa
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 import dermray
-from dermray import metrics
 from dermray.console import counted
 from dermray.datasets import SPLITS
 from dermray.model.folder import Model
 from dermray.model.spec import ModelSpec
-from dermray.training.data.examples import UNLABELLED, Examples
+from dermray.training.data.examples import Examples
+from dermray.training.finishing.figures import group_figures
 from dermray.training.job import Epoch, Outcome
 from dermray.training.recipe import Recipe
 from dermray.vocabulary.diagnoses import display_name
@@ -24,42 +22,6 @@ from dermray.vocabulary.diagnoses import display_name
 CURVES_FILE = "curves.png"
 CURVES_LINK = f"![Training curves]({CURVES_FILE})"
 _NOTICE = "For research and data curation. This is not a medical device."
-
-
-def held_out_figures(
-    scored: pa.Table, rows: np.ndarray, examples: Examples, recipe: Recipe
-) -> dict[str, float]:
-    """Figures from the RESULTS rows of these examples, less any that a parent model had seen."""
-    usable = (np.array(scored["split"]) == "test") & (np.array(scored["status"]) == "ok")
-
-    def outputs(prefix: str, names: Sequence[str], chosen: np.ndarray) -> np.ndarray:
-        return np.column_stack([np.array(scored[prefix + name])[chosen] for name in names])
-
-    figures = {}
-    if (labelled := usable & (examples.labels[rows] != UNLABELLED)).any():
-        labels = examples.labels[rows][labelled]
-        probabilities = outputs("prob_", examples.classes, labelled)
-        figures["BMCA"] = metrics.bmca(labels, probabilities)
-        figures["mean AUC"] = metrics.mean_auc(labels, probabilities)
-        figures["top-1"] = metrics.top_k(labels, probabilities, 1)
-        figures["calibration error"] = metrics.calibration_error(
-            labels, probabilities, balanced=recipe.prior == "uniform"
-        )
-    if (tagged := usable & examples.tagged[rows]).any():
-        truth = examples.tag_truth[rows][tagged]
-        switched_on = scored["tags"].filter(pa.array(tagged)).to_pylist()
-        predicted = np.array([[tag in names for tag in examples.tags] for names in switched_on])
-        blind = np.broadcast_to(examples.tag_frequencies(), truth.shape)
-        figures["tag MAP"] = metrics.mean_average_precision(
-            truth, outputs("tag_", examples.tags, tagged)
-        )
-        figures["tag MAP by frequency alone"] = metrics.mean_average_precision(truth, blind)
-        figures["tag macro F"] = metrics.macro_f(truth, predicted)
-    return figures
-
-
-def figures_line(figures: dict[str, float]) -> str:
-    return ", ".join(f"{name} {value:.3f}" for name, value in figures.items())
 
 
 def model_card(
@@ -72,9 +34,11 @@ def model_card(
     inputs = ", ".join(["the photo", *spec.members[0].metadata.fields])
     counts = [examples.class_counts(examples.rows(split)) for split in SPLITS]
     tag_counts = [examples.tag_truth[examples.rows(split)].sum(axis=0) for split in SPLITS]
+    partial = [examples.partial[examples.rows(split)].sum() for split in SPLITS]
     data = [
         *zip([f"{display_name(name)} ({name})" for name in spec.classes], *counts, strict=True),
         *zip([f"tag: {name}" for name in spec.tags], *tag_counts, strict=True),
+        *([("only benign or malignant", *partial)] if any(partial) else []),
         ("all images", *(len(examples.rows(split)) for split in SPLITS)),
     ]
     sections = [
@@ -85,6 +49,7 @@ def model_card(
         f"Epoch {best.number} of {len(history)} was kept, from {history[-1].minutes:.1f} minutes "
         f"of training{halfway}. `recipe.json` has every setting.",
         recipe.init and f"It began from `{PurePath(recipe.init).name}`, whose licence applies too.",
+        recipe.teacher and f"It was taught by `{PurePath(recipe.teacher).name}`.",
         recipe.notes,
         "## Data",
         split_caveat(examples) or "No patient, lesion or file is in more than one split.",
@@ -95,9 +60,21 @@ def model_card(
         if figures
         else "There was no test image that it had not seen.",
         _table(["figure", "value"], [(name, f"{value:.3f}") for name, value in figures.items()]),
+        *_by_group(outcome, examples),
         CURVES_LINK,
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def _by_group(outcome: Outcome, examples: Examples) -> list[str]:
+    if not (rows := list(group_figures(outcome.test_rows, examples.rows("test"), examples))):
+        return []
+    return [
+        "BMCA is the mean, over the classes that a group has, of the share called right. Each "
+        "figure has its 95% interval, by resampling patients or lesions, and its number of images. "
+        "An image that is known only to be benign or malignant has no part in BMCA.",
+        _table(["group", "BMCA", "malignancy AUC", "share unfamiliar"], rows),
+    ]
 
 
 def ensemble_card(spec: ModelSpec, summary: str, members: Sequence[Model]) -> str:
