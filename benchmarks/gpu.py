@@ -46,7 +46,7 @@ from dermray.model.runtimes.cuda import FixedShapes
 from dermray.model.runtimes.requests import placement
 from dermray.model.runtimes.tensor_views import render_batch, to_device
 from dermray.model.runtimes.torch import arithmetic
-from dermray.model.views import FULL_VIEWS, render
+from dermray.model.views import FULL_VIEWS, View, render
 from dermray.results import METADATA
 from dermray.shards import ShardScorer
 
@@ -228,19 +228,25 @@ def time_scoring(predictor, folder):
 
 
 def time_host(predictor, folder):
-    """One real answer stands for all. On a CPU, which would do that work too, so do the views."""
+    """One real answer stands for all. A CPU, which is also the device, makes one tiny view."""
+
+    def tiny_view(photos, *_):
+        whole = placement(View(), (8, 8))[None]
+        return render_batch(photos[:1, :8, :8], np.zeros(1, int), whole, 4, torch.float32)
+
+    torch.set_num_threads(1)
     device = predictor.backend.device
     for runtime in predictor.runtimes:
         views = first_views(predictor, folder, 1, runtime.side)()
         outputs = [
             output.expand(_GPU_BATCH, *output.shape[1:]) for output in runtime.network(views)
         ]
+        outputs[0], runtime._dtype = outputs[0].half(), torch.float16
         runtime.network, runtime.capacity = lambda _, outputs=outputs: outputs, _GPU_BATCH
-        runtime._dtype = torch.float16
     with ExitStack() as stack:
         stack.enter_context(patch("dermray.model.runtimes.torch.FixedShapes", lambda net, *_: net))
         if device == "cpu":
-            stack.enter_context(patch("dermray.model.runtimes.torch.render_batch", lambda *_: None))
+            stack.enter_context(patch("dermray.model.runtimes.torch.render_batch", tiny_view))
         time_loops(predictor, folder, {})
 
 
@@ -250,9 +256,10 @@ def first_views(predictor, folder, count, side):
     views = itertools.islice(itertools.cycle(predictor.spec.views[:FULL_VIEWS]), count)
     placements = np.array([placement(view, picture.size) for view in views])
     padded = np.pad(picture, [(0, -picture.height % 8), (0, -picture.width % 8), (0, 0)])
-    photos = to_device(padded, backend.device).repeat(count, 1, 1, 1)
+    owners = np.arange(count) // FULL_VIEWS
+    photos = to_device(np.stack([padded] * (owners[-1] + 1)), backend.device)
     dtype = torch.float16 if backend.precision == "fp16" else torch.float32
-    return partial(render_batch, photos, placements, side, dtype)
+    return partial(render_batch, photos, owners, placements, side, dtype)
 
 
 def time_batches(predictor, steps):

@@ -16,11 +16,14 @@ def errors(pictures, side, device="cpu", dtype=torch.float32):
     """Grey levels from Pillow's, for each view of each picture, all made in one padded batch."""
     width, height = np.max([picture.size for picture in pictures], axis=0) + 3
     pairs = [(picture, view) for picture in pictures for view in VIEWS]
-    padded = np.random.default_rng(1).integers(256, size=(len(pairs), height, width, 3), dtype="u1")
-    for place, (picture, _) in zip(padded, pairs, strict=True):
+    padded = np.random.default_rng(1).integers(
+        256, size=(len(pictures), height, width, 3), dtype="u1"
+    )
+    for place, picture in zip(padded, pictures, strict=True):
         place[: picture.height, : picture.width] = picture
     placements = np.array([placement(view, picture.size) for picture, view in pairs])
-    made = render_batch(to_device(padded, device), placements, side, dtype).cpu().numpy()
+    owners = np.repeat(range(len(pictures)), len(VIEWS))
+    made = render_batch(to_device(padded, device), owners, placements, side, dtype).cpu().numpy()
     return np.abs(made.astype(int) - [np.asarray(render(*pair, side)) for pair in pairs])
 
 

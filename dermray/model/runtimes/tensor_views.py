@@ -21,13 +21,13 @@ def to_device(array: np.ndarray | Tensor, device: str) -> Tensor:
 
 
 def render_batch(
-    photos: Tensor, placements: np.ndarray, side: int, dtype: torch.dtype = torch.float32
+    photos: Tensor, owners: np.ndarray, placements: np.ndarray, side: int, dtype: torch.dtype
 ) -> Tensor:
-    """One uint8 view (side, side, 3) of each photo, from its row of `requests.placement`.
+    """A uint8 view (side, side, 3) for each row of `placements`, of the photo that `owners` names.
 
-    `photos` is uint8 (views, height, width, 3). It may hold anything right of and below a photo.
+    `photos` is uint8 (photos, height, width, 3). It may hold anything right of and below a photo.
     """
-    count, height, width, _ = photos.shape
+    count, (height, width) = len(owners), photos.shape[1:3]
     taps = math.ceil(4 * max(np.abs(placements[:, 2:4]).max() / side, 1))
     numbers = to_device(placements, photos.device.type)
     places, weights = _taps(numbers, side, taps)
@@ -35,6 +35,7 @@ def render_batch(
     matrices.scatter_add_(3, places, weights.to(dtype))
     across, down = matrices[:, 0, :, :width], matrices[:, 1, :, :height]
     planes = photos.permute(0, 3, 1, 2).to(dtype, memory_format=torch.contiguous_format)
+    planes = planes.index_select(0, to_device(owners, photos.device.type))
     columns = _grey_levels(across @ planes.flatten(1, 2).mT)  # (views, x, 3 * height)
     squares = _grey_levels(down @ columns.view(count, 3 * side, height).mT)
     squares = squares.to(torch.uint8).view(count, side, side, 3)

@@ -116,11 +116,11 @@ class TorchRuntime(BatchingRuntime):
         with self._launching:
             photos = views = self._transfers.upload(staged)
             if not are_rendered:
-                owners = self._indices(np.repeat(range(len(batch)), counts))
+                owners = np.repeat(np.arange(len(batch)), counts)
                 placements = np.concatenate([request.placements for request in batch])
-                views = render_batch(photos[owners], placements, self.side, self._dtype)
+                views = render_batch(photos, owners, placements, self.side, self._dtype)
             grids, embeddings = self.network(views)
-            grids = grids[self._indices(kept)] if kept else grids[:0]
+            grids = grids[to_device(np.array(kept), self._device)] if kept else grids[:0]
             copies, wait = self._transfers.download(embeddings, grids.to(self._dtype).contiguous())
         wait()
         all_embeddings, spatial = (copy.numpy() for copy in copies)
@@ -138,9 +138,6 @@ class TorchRuntime(BatchingRuntime):
         for place, request, (rows, columns) in zip(staged.numpy(), batch, shapes, strict=True):
             place[:rows, :columns] = request.pixels
         return staged
-
-    def _indices(self, numbers: np.ndarray | list[int]) -> Tensor:
-        return to_device(np.asarray(numbers), self._device)
 
 
 def _forward(
