@@ -2,7 +2,7 @@
 
     python -m benchmarks.gpu [--photos DIR] [--model M] [--images N] [--device D] [--parts P...]
 
-It needs neither Ray nor FAISS. Each part has its own process, so one that fails costs only itself.
+It needs neither Ray nor FAISS. A part that fails is reported, and the others still run.
 
     check      rows from feeders beside the CPU's at fp32, and beside each photo's alone
     scoring    two loops of eager autocast, whose CPU workers make the views, and dermray
@@ -14,12 +14,15 @@ It needs neither Ray nor FAISS. Each part has its own process, so one that fails
 """
 
 import argparse
+import gc
 import itertools
 import multiprocessing
+import signal
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+import traceback
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -43,9 +46,10 @@ from dermray.model.novelty import unit_length
 from dermray.model.predictor import Predictor
 from dermray.model.runtimes import choose_backend, local_device, usable_cores
 from dermray.model.runtimes.cuda import FixedShapes
+from dermray.model.runtimes.remote import Channel
 from dermray.model.runtimes.requests import placement
 from dermray.model.runtimes.tensor_views import render_batch, to_device
-from dermray.model.runtimes.torch import arithmetic
+from dermray.model.runtimes.torch import TorchRuntime, arithmetic
 from dermray.model.views import FULL_VIEWS, View, render
 from dermray.results import METADATA
 from dermray.shards import ShardScorer
@@ -116,7 +120,7 @@ def check(predictor, folder):
         )
         agrees &= cosine > 0.999 and max(gaps, default=0) < 0.02 and area < 0.02
     if not agrees:
-        raise SystemExit("The answers differ.")
+        raise RuntimeError("The answers differ.")
 
 
 class PeerViews(torch.utils.data.Dataset):
@@ -163,35 +167,39 @@ def peer_loop(predictor, files, make_views):
     return run
 
 
+def timing(owner, name, seconds):
+    """Patches a method to add each call's CPU time to a list."""
+    method = getattr(owner, name)
+
+    def timed(*arguments, **options):
+        before = time.thread_time()
+        result = method(*arguments, **options)
+        seconds.append(time.thread_time() - before)
+        return result
+
+    return patch.object(owner, name, timed)
+
+
 class OurLoop:
     """Scores a listing, and notes this process's CPU time, which bounds its interpreter's."""
 
     def __init__(self, scorer, runtimes, images):
         self.scorer, self.runtimes, self.images = scorer, runtimes, images
         self.milliseconds = []
-        self.scorer(images[: 2 * usable_cores() * 16])  # so that every feeder has started
+        self.scorer(images[: 32 * usable_cores()])  # so that every feeder has started
 
     def __call__(self):
-        step, copying = _SHARD_IMAGES_A_CORE * usable_cores(), []
-
-        def timed(stage, *arguments, **options):
-            before = time.thread_time()
-            staged = stage(*arguments, **options)
-            copying.append(time.thread_time() - before)
-            return staged
-
-        with ExitStack() as stack:
-            for runtime in self.runtimes:
-                stack.enter_context(patch.object(runtime, "_stage", partial(timed, runtime._stage)))
+        step, staging, replying = _SHARD_IMAGES_A_CORE * usable_cores(), [], []
+        shards = [self.images[at : at + step] for at in range(0, len(self.images), step)]
+        with timing(TorchRuntime, "_stage", staging), timing(Channel, "_write", replying):
             started = time.process_time()
-            shards = [self.images[at : at + step] for at in range(0, len(self.images), step)]
             rows = pa.concat_tables(self.scorer.map(shards))
-            seconds = np.array([time.process_time() - started, sum(copying)])
+            seconds = np.array([time.process_time() - started, sum(staging + replying)])
         if errors := rows["error"].drop_null():
-            raise SystemExit(f"{len(errors)} images failed: {errors[0]}")
+            raise RuntimeError(f"{len(errors)} images failed: {errors[0]}")
         self.milliseconds.append(1000 * seconds / len(rows))
         self.views = np.mean(rows["views"])
-        self.images_a_batch = len(rows) * len(self.runtimes) / len(copying)
+        self.images_a_batch = len(rows) * len(self.runtimes) / len(staging)
 
     def report(self, name):
         total, copying = np.median(self.milliseconds, axis=0)
@@ -199,7 +207,7 @@ class OurLoop:
         print(
             f"  {name}: {self.views:.1f} views an image, {self.images_a_batch:.1f} images a batch."
             f"\n    The network's process takes {total:.3f} ms of CPU an image, of which "
-            f"{copying:.3f} copies pixels outside the interpreter.\n    The rest, "
+            f"{copying:.3f} is NumPy copying pixels and features.\n    The rest, "
             f"{rest:.3f} ms, would allow {1000 / rest:,.0f} images a second."
         )
 
@@ -234,7 +242,6 @@ def time_host(predictor, folder):
         whole = placement(View(), (8, 8))[None]
         return render_batch(photos[:1, :8, :8], np.zeros(1, int), whole, 4, torch.float32)
 
-    torch.set_num_threads(1)
     device = predictor.backend.device
     for runtime in predictor.runtimes:
         views = first_views(predictor, folder, 1, runtime.side)()
@@ -246,6 +253,8 @@ def time_host(predictor, folder):
     with ExitStack() as stack:
         stack.enter_context(patch("dermray.model.runtimes.torch.FixedShapes", lambda net, *_: net))
         if device == "cpu":
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)  # or idle threads would spin
             stack.enter_context(patch("dermray.model.runtimes.torch.render_batch", tiny_view))
         time_loops(predictor, folder, {})
 
@@ -332,24 +341,29 @@ _PARTS = _USUAL | {"training": None, "compiling": time_compiling, "decoding": ti
 
 
 def run_part(name, options, folder):
+    sys.stdout.reconfigure(line_buffering=True)
+    signal.alarm(options.limit)
     if name == "training":
         training_step.compare(options.device or local_device(), {})
     else:
         _PARTS[name](start_predictor(options), folder)
+    gc.collect()  # which ends the part's workers
+    signal.alarm(0)
 
 
-def succeeds(name, options, folder):
-    """Runs a part in a fork, which has torch imported already, but has not yet touched CUDA."""
-    print(f"\n{name.capitalize()}")
-    part = multiprocessing.get_context("fork").Process(
-        None, run_part, name, (name, options, folder)
-    )
-    part.start()
-    seconds = seconds_of(part.join, options.limit)
-    part.kill()
-    part.join()
-    print(f"  {'FAILED after' if part.exitcode else 'Took'} {seconds:.0f} s.")
-    return not part.exitcode
+def failures(options, folder):
+    """Runs the parts in one child, and in a new one after a failure, which may have spoilt CUDA."""
+    remaining = list(options.parts)
+    while remaining:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+            try:
+                while remaining:
+                    print(f"\n{(name := remaining.pop(0)).capitalize()}", flush=True)
+                    seconds = seconds_of(child.submit(run_part, name, options, folder).result)
+                    print(f"  Took {seconds:.0f} s.")
+            except Exception:
+                print(f"  FAILED\n{traceback.format_exc()[-2500:]}")
+                yield name
 
 
 def main():
@@ -361,16 +375,15 @@ def main():
     parser.add_argument("--images", type=int, default=1200)
     parser.add_argument("--device")
     parser.add_argument("--parts", nargs="+", choices=_PARTS, default=list(_USUAL))
-    parser.add_argument("--limit", type=float, help="seconds after which a part is ended")
+    parser.add_argument("--limit", type=int, default=0, help="seconds after which a part is ended")
     options = parser.parse_args()
-    sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory() as scratch:
         if not options.photos:
             for number, kind in zip(range(_CHECKED), itertools.cycle(KINDS)):
                 draw_lesion(kind, number, size=(600, 450)).save(f"{scratch}/{number}.jpg")
         photos = jpegs(options.photos or Path(scratch))
         folder = linked(photos, max(options.images, _CHECKED), Path(scratch, "links"))
-        failed = [name for name in options.parts if not succeeds(name, options, folder)]
+        failed = list(failures(options, folder))
     if failed:
         raise SystemExit(f"Failed: {', '.join(failed)}.")
 

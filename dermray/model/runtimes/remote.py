@@ -26,13 +26,16 @@ class Channel:
     def send(self, message: object) -> None:
         arrays: list[pickle.PickleBuffer] = []
         rest = pickle.dumps(message, protocol=5, buffer_callback=arrays.append)
+        self.connection.send_bytes(pickle.dumps((rest, self._write(arrays))))
+
+    def _write(self, arrays: list[pickle.PickleBuffer]) -> list[tuple[int, int]]:
         spans, start = [], 0
         for array in arrays:
             data = np.frombuffer(array.raw(), np.uint8)
             self._memory[start : start + len(data)] = data  # NumPy lets other threads run meanwhile
             spans.append((start, start + len(data)))
             start += len(data) + -len(data) % _ALIGNMENT
-        self.connection.send_bytes(pickle.dumps((rest, spans)))
+        return spans
 
     def receive(self) -> Any:
         """Its arrays last only until the next message is sent."""
