@@ -24,8 +24,7 @@ from dermray.model.folder import open_model
 from dermray.model.predictor import Predictor
 from dermray.model.runtimes import Backend, local_device
 from dermray.model.spec import StoppingRule
-from dermray.pipelines.scoring.changes import table_cells
-from dermray.results.details import with_columns
+from dermray.pipelines.scoring.changes import with_metadata
 from dermray.shards import ShardScorer
 from tests.serving.conftest import wait_until
 
@@ -42,7 +41,7 @@ def shard(lesions, tmp_path_factory):
         draw_lesion("nevus", 0, size=size).save(folder / f"{size[0]}.png")
     (folder / "cut.jpg").write_bytes(photo.read_bytes()[:900])
     with open_sources([folder]) as images:
-        yield with_columns(images, table_cells(images, dermray.Tables()))
+        yield with_metadata(images, dermray.Tables())
 
 
 @pytest.fixture
@@ -96,6 +95,21 @@ def test_an_ensemble_gives_the_rows_and_heat_maps_of_one_process(fed, tiny_model
     for ours, theirs in zip(got["heat"].drop_null(), expected["heat"].drop_null(), strict=True):
         maps = [np.load(pa.BufferReader(file.as_py())) for file in (ours, theirs)]
         assert np.abs(maps[0] - maps[1]).max() < 0.02
+
+
+def test_score_uses_feeders_and_ends_them(fed, tiny_model, lesions, tmp_path, monkeypatch):
+    def as_on_a_gpu(model, backend):
+        predictor = Predictor(model, backend)
+        predictor.runtimes[0].renders_on_device = True
+        return predictor
+
+    monkeypatch.setattr("dermray.pipelines.scoring.score.Predictor", as_on_a_gpu)
+    monkeypatch.setattr(feeders, "usable_cores", lambda: 2)
+    monkeypatch.setattr(ShardScorer, "__call__", None)  # in this process only
+    options = {"views": 1, "runtime": "torch", "engine": "local"}
+    summary = dermray.score(lesions / "images", tiny_model, tmp_path / "results", **options)
+    assert (summary.scored, summary.errors) == (120, 0)
+    assert not feeders_of()
 
 
 def test_a_small_job_starts_no_feeder(fed, tiny_model, shard):
