@@ -55,6 +55,10 @@ def bytes_of(number):
     return photo(number, side=24 + 4 * (number % 3 == 0))
 
 
+def heatmaps(paths):
+    return {heatmap_stem(path) + ending for path in paths for ending in (".jpg", ".npy")}
+
+
 class NightlyLife(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
@@ -253,6 +257,14 @@ class NightlyLife(RuleBasedStateMachine):
         if finished:
             self.erased[self.clinic.index] |= self.erased[self.clinic.results]
 
+    @rule(share_comes_or_goes=st.booleans(), picks=SOME, kill=KILL_AFTER)
+    def night(self, share_comes_or_goes, picks, kill):
+        """The usual sequence, which chance alone would seldom give."""
+        if share_comes_or_goes:
+            self.hide_or_restore_the_share()
+        self.score([], None, True, kill)
+        self.index_add(picks, "nevus", "yes", None)
+
     @rule(pick=PICK, kill=KILL_AFTER)
     def erase(self, pick, kill):
         known = [n for n in self.photos.values() if self.patients[n] == {patient_of(n)}]
@@ -277,9 +289,9 @@ class NightlyLife(RuleBasedStateMachine):
         assert self.clinic.rows("status").keys() == {"anchor.bmp", *rows}
         maps = {f"_heatmaps/{file.name}" for file in self.clinic.results.glob("_heatmaps/*")}
         scored = ["anchor.bmp", *(path for path, row in rows.items() if row["status"] == "ok")]
-        assert maps == {
-            heatmap_stem(path) + ending for path in scored for ending in (".jpg", ".npy")
-        }
+        # A map that a kill cut off can be made again only while its photo is there.
+        assert heatmaps(visible & rows.keys()) <= maps <= heatmaps(scored)
+        assert {self.files[path] for path in self.settled - rows.keys()} <= self.perhaps_erased
         for path in visible:
             if path in rows or self.files[path] not in self.perhaps_erased:
                 assert self.photos[rows[path]["sha256"]] == (number := self.files[path])
