@@ -20,6 +20,7 @@ from dermray.model.views import View, render
 from dermray.storage.locations import Location, cache_folder
 
 _GRAPH_REVISION = 2  # raise it when `convert` changes, so that cached graphs are made again
+_failures: dict[Path, str] = {}  # why a graph could not be made, which took seconds to find out
 
 
 @cache
@@ -92,6 +93,8 @@ def convert(model: Model, backbone: BackboneSpec) -> Path:
     structure, weights = _graph_paths(backbone)
     if structure.name in model.held or (structure.exists() and weights.exists()):
         return structure
+    if structure in _failures:
+        raise NotImplementedError(_failures[structure])
     say(f"Preparing {backbone.name} for this processor. This is done once.")
     import torch
 
@@ -102,7 +105,8 @@ def convert(model: Model, backbone: BackboneSpec) -> Path:
             program = torch.export.export(network, (example,))
             graph = ov.convert_model(program, input=[(example.shape, ov.Type.u8)])
     except Exception as error:  # the converter has no common class for its failures
-        raise NotImplementedError(str(error).strip().partition("\n")[0]) from error
+        _failures[structure] = str(error).strip().partition("\n")[0].rstrip(".")
+        raise NotImplementedError(_failures[structure]) from error
     with tempfile.TemporaryDirectory() as scratch:
         ov.save_model(graph, Path(scratch, structure.name), compress_to_fp16=False)
         for path in (weights, structure):
