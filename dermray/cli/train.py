@@ -23,7 +23,8 @@ def train(
         str,
         typer.Option(
             metavar="NAME|FILE",
-            help="fast, dermoscopy-b4, dermoscopy-b3, atlas-diagnosis, atlas-tags, or a TOML file.",
+            help="fast, starter, dermoscopy-b4, dermoscopy-b3, atlas-diagnosis, atlas-tags, "
+            "or a TOML file.",
         ),
     ] = "fast",
     settings: Annotated[
