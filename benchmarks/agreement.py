@@ -61,12 +61,12 @@ def main():
     melanoma = classes.index(map_to_classes(pd.Series(["melanoma"]), classes)[0])
 
     reference = Reference(model)
-    looks = _reference_looks(reference, model, files)
+    features = _reference_features(reference, model, files)
     by_view = np.array(
-        [reference.judge(s, **vars(p)) for s, p in zip(looks, patients, strict=True)]
+        [reference.judge(s, **vars(p)) for s, p in zip(features, patients, strict=True)]
     )
     expected = by_view.mean(axis=1)
-    expected_embeddings = unit_length(np.array([seen[0][0].numpy() for seen in looks]))
+    expected_embeddings = unit_length(np.array([seen[0][0].numpy() for seen in features]))
     called = expected.argmax(axis=1)
     paired = Paired(truth, cases["lesion_id"].fillna(cases["file"]).map(str))
 
@@ -81,7 +81,7 @@ def main():
     print(f"reference: {paired.figures(expected)}")
     for count in range(1, by_view.shape[1]):
         print(f"reference, {count} views: {gate(by_view[:, :count].mean(axis=1))}")
-    print(f"reference, no metadata: {gate(np.mean(list(map(reference.judge, looks)), axis=1))}")
+    print(f"reference, no metadata: {gate(np.mean(list(map(reference.judge, features)), axis=1))}")
     for precision in options.precision:
         predictor = dermray.load(model, precision=precision)
         for views in options.views:
@@ -99,7 +99,7 @@ def main():
             )
 
 
-def _reference_looks(reference, model, files):
+def _reference_features(reference, model, files):
     """They take minutes, so they are kept between runs."""
     key = sha256(repr((model.spec.embedding_fingerprint, files)).encode())[:16]
     kept = Path(tempfile.gettempdir(), f"reference-{key}.pt")

@@ -85,8 +85,8 @@ def main(images, table, out, *others):
     with with_splits(table) as tables:
         model = dermray.train(images, Path(out, "fast"), tables, settings={"minutes": _OUR_MINUTES})
     classes, backbone = pd.Index(model.spec.classes), model.spec.members[0].backbone
-    judges = held_out(model, [(images, table), *zip(others[::2], others[1::2], strict=True)])
-    files, truth = judges["file"].tolist(), classes.get_indexer(judges["label"])
+    test_cases = held_out(model, [(images, table), *zip(others[::2], others[1::2], strict=True)])
+    files, truth = test_cases["file"].tolist(), classes.get_indexer(test_cases["label"])
     names = pd.Index([file.stem for file in files], name="image_id")
 
     cases = pd.read_csv(table)
@@ -103,7 +103,7 @@ def main(images, table, out, *others):
 
     predictions = dermray.load(model).predict(files, views=1)
     ours = np.array([list(prediction.probabilities.values()) for prediction in predictions])
-    paired = Paired(truth, judges["lesion_id"].fillna(judges["file"]).map(str))
+    paired = Paired(truth, test_cases["lesion_id"].fillna(test_cases["file"]).map(str))
     print(f"{processor()}; {len(files)} images")
     error = metrics.calibration_error(truth, ours)
     print(f"fast: {paired.figures(ours)}, calibration error {error:.3f}")

@@ -48,8 +48,8 @@ class Resampler:
         levels = Ranking.levels(positive, scores)
         exact = Ranking(*(np.bincount(levels, self._weights * on) for on in (positive, ~positive)))
         if len(exact.positives) > _MAX_LEVELS:  # cut the ROC curve into pieces of equal length
-            travelled = np.nan_to_num(exact.roc()).sum(axis=0)[:-1] / 2
-            levels = (travelled * _MAX_LEVELS).astype(int)[levels]
+            curve_length = np.nan_to_num(exact.roc()).sum(axis=0)[:-1] / 2
+            levels = (curve_length * _MAX_LEVELS).astype(int)[levels]
         size = levels.max() + 1
         totals = self.totals(levels + size * positive, 2 * size)
         return exact, Ranking(totals[:, size:], totals[:, :size])

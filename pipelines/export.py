@@ -111,8 +111,10 @@ def _destinations(classes: pd.Series, year: int) -> np.ndarray:
             "Use --format csv, or score with a dermoscopy model."
         )
     if destinations.isna().any():
-        fate = "count as UNK" if year == 2019 else "are left out"
-        warn(f"Classes that ISIC {year} lacks {fate}: {', '.join(classes[destinations.isna()])}.")
+        outcome = "count as UNK" if year == 2019 else "are left out"
+        warn(
+            f"Classes that ISIC {year} lacks {outcome}: {', '.join(classes[destinations.isna()])}."
+        )
     for name, parts in isic.joined_in_2018(classes).items() if year == 2018 else ():
         others = " and ".join(part for part in parts if part != name)
         warn(f"ISIC 2018 has seven classes, so the model's {others} counts as AKIEC.")

@@ -103,9 +103,9 @@ def tune(vectors: Vectors, keys: np.ndarray, codes: Codes) -> Tuning:
         return float((distances[:, 1:count] <= furthest[half]).mean())
 
     fitting, measuring = slice(0, None, 2), slice(1, None, 2)
-    ladder = np.unique(np.geomspace(1, codes.lists, 40).round().astype(int)).tolist()
+    probe_counts = np.unique(np.geomspace(1, codes.lists, 40).round().astype(int)).tolist()
     best, least = (codes.lists, _DEPTHS[-1]), np.inf
-    for probes in ladder:
+    for probes in probe_counts:
         scanning = probes * len(codes) / codes.lists
         before = 0.0
         for depth in _DEPTHS:

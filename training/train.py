@@ -181,8 +181,8 @@ class _Run:
         figures = held_out_figures(outcome.test_rows, examples.rows("test"), examples, recipe)
         if figures:
             unseen = outcome.test_rows["split"].to_pylist().count("test")
-            hurried = " at one view" if outcome.views == 1 else ""
-            say(f"Test, {counted(unseen, 'image')}{hurried}: {figures_line(figures)}")
+            views_note = " at one view" if outcome.views == 1 else ""
+            say(f"Test, {counted(unseen, 'image')}{views_note}: {figures_line(figures)}")
         card = model_card(outcome, recipe, examples, figures)
         documents = {CARD_FILE: card.encode(), CURVES_FILE: curves(outcome.history)}
         return replace(outcome.model, held={**outcome.model.held, **documents}), outcome

@@ -77,15 +77,15 @@ def download(
 def _obtain(url: str, target: Location) -> None:
     """Put the file at `url` in `target`; or the table inside, if a zip is to become a CSV."""
     if target.exists():
-        if not _looks_right(target, target.name):
+        if not _is_intact(target, target.name):
             raise UserError(f"{target} exists, but is not the data set's file. Move it away.")
         say(f"{target.name} is already there.")
         return
     name = url.rpartition("/")[2]
     staging = target.parent if target.is_local else cache_folder() / "downloads"
     partial, validator = staging / f".{name}.part", staging / f".{name}.version"
-    _fetch_patiently(url, partial.path, validator)
-    if not _looks_right(partial, name, thorough=True):
+    _fetch_with_retries(url, partial.path, validator)
+    if not _is_intact(partial, name, check_crcs=True):
         partial.delete()
         validator.delete()
         raise UserError(
@@ -103,7 +103,7 @@ def _obtain(url: str, target: Location) -> None:
     validator.delete()
 
 
-def _fetch_patiently(url: str, partial: Path, validator: Location) -> None:
+def _fetch_with_retries(url: str, partial: Path, validator: Location) -> None:
     with disk_faults("write", partial):
         partial.parent.mkdir(parents=True, exist_ok=True)
         partial.touch()
@@ -154,13 +154,13 @@ def _fetch(url: str, partial: Path, validator: Location) -> None:
             raise IncompleteRead(b"", reply.length)
 
 
-def _looks_right(file: Location, name: str, *, thorough: bool = False) -> bool:
+def _is_intact(file: Location, name: str, *, check_crcs: bool = False) -> bool:
     with file.open() as content:
         if name.endswith(".csv"):
             return content.read(64).lstrip(b'\xef\xbb\xbf"').startswith(b"image")
         try:
             with zipfile.ZipFile(content) as archive:
-                return not (thorough and archive.testzip())
+                return not (check_crcs and archive.testzip())
         except (zipfile.BadZipFile, zlib.error, EOFError):
             return False
 

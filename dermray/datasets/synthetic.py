@@ -27,7 +27,7 @@ def draw_lesion(
     kind: str, lesion: int, shot: int = 0, size: tuple[int, int] = (256, 192), scaly: bool = False
 ) -> Image.Image:
     """One photo. Shots of a lesion share its shape and colour, and differ in framing and light."""
-    look = KINDS[kind]
+    appearance = KINDS[kind]
     fixed = np.random.default_rng([list(KINDS).index(kind), lesion])
     framing = np.random.default_rng([lesion, shot, 1])
     width, height = size
@@ -41,10 +41,11 @@ def draw_lesion(
         directions = frequency * np.exp(2j * np.pi * fixed.random(4))
         return sum(np.sin((points * d).real + fixed.uniform(0, 7)) for d in directions) / 2  # type: ignore[return-value]
 
-    radius = fixed.uniform(0.2, 0.32) * (1 + look.raggedness * waves(22))
+    radius = fixed.uniform(0.2, 0.32) * (1 + appearance.raggedness * waves(22))
     inside = np.clip((radius - np.abs(points)) / 0.03 + 0.5, 0, 1)[..., None]
     skin = np.array([226, 182, 160]) * fixed.uniform(0.85, 1.05) + 3 * waves(14)[..., None]
-    spot = (look.colour + fixed.normal(0, 7, 3)) * (1 + look.mottling * waves(40)[..., None])
+    colour = appearance.colour + fixed.normal(0, 7, 3)
+    spot = colour * (1 + appearance.mottling * waves(40)[..., None])
     if scaly:
         spot = np.where(waves(55)[..., None] > 0.5, 240, spot)
     grain = 6 * waves(400)[..., None]  # without it, the picture would count as blurred

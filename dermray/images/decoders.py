@@ -36,13 +36,13 @@ class Decoders:
         check_bytes(len(data))
         # A file is blamed only once it has ended a fresh process too.
         for _ in range(2):
-            child, survivor = self._idle.get(), None
+            child, reusable = self._idle.get(), None
             try:
                 child = child or _Child()
                 reply = child.decode(data, short_side)
-                survivor = None if reply is None else child
+                reusable = None if reply is None else child
             finally:
-                self._idle.put(survivor)
+                self._idle.put(reusable)
             if isinstance(reply, Photo):
                 return reply
             if reply is not None:
@@ -50,8 +50,8 @@ class Decoders:
             status = child.process.wait()
         if status == -signal.SIGKILL:
             raise StorageError("the decoder was killed, most likely for want of memory")
-        fate = "hangs" if status == -signal.SIGALRM else "crashes"
-        raise ImageError(f"the file {fate} the decoder")
+        verb = "hangs" if status == -signal.SIGALRM else "crashes"
+        raise ImageError(f"the file {verb} the decoder")
 
 
 class _Child:

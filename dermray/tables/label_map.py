@@ -44,19 +44,19 @@ class LabelMap:
 
     def warn_of_unused(self) -> None:
         """Name the rows that renamed nothing so far. They may be misspelt, or for other tables."""
-        met = {plain_name(name): name for name in self._renamed}
+        seen_names = {plain_name(name): name for name in self._renamed}
         unused = [
             name
             for name, target in self._targets.items()
-            if name not in met and name != plain_name(target)
+            if name not in seen_names and name != plain_name(target)
         ]
-        if not (met and unused):
+        if not (seen_names and unused):
             return
-        unchanged = met.keys() - self._targets.keys()
+        unchanged = seen_names.keys() - self._targets.keys()
 
         def with_hint(name: str) -> str:
             nearest = get_close_matches(name, unchanged, n=1, cutoff=0.8)
-            return f"{name!r} (did you mean {met[nearest[0]]!r}?)" if nearest else repr(name)
+            return f"{name!r} (did you mean {seen_names[nearest[0]]!r}?)" if nearest else repr(name)
 
         # Likely misspellings come first, as a long list is cut.
         shown = sorted(map(with_hint, unused), key=lambda text: not text.endswith(")"))

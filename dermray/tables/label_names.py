@@ -55,8 +55,8 @@ def merge_labels(
     known, *atlases = (_names(name, rows, given.columns) for name, rows in read)
     merges = merge_names([name for atlas in atlases for name in atlas], known, rule)
     if out is not None:
-        inert = merges.replace(f"^({FORMULA})", r"'\1", regex=True)
-        write_output(out, inert.to_csv(index=False, lineterminator="\n").encode())
+        escaped = merges.replace(f"^({FORMULA})", r"'\1", regex=True)
+        write_output(out, escaped.to_csv(index=False, lineterminator="\n").encode())
     counts = merges["decision"].value_counts()
     tally = ", ".join(f"{counts.get(decision, 0):,} {decision}" for decision in DECISIONS)
     say(f"{counted(len(merges), 'name')}: {tally}.")

@@ -146,12 +146,12 @@ def _leaks(cases: pd.DataFrame, files: np.ndarray, copies: Copies) -> list[Pair]
     for link, keys in links.items():
         keyed = sided.assign(key=keys[sided["case"]]).query("key >= 0")
         earliest = keyed.sort_values("rank", kind="stable").drop_duplicates("key")
-        met = keyed.merge(earliest, on="key", suffixes=("", "_other"))
-        met = met[(met["rank"] > met["rank_other"]) & ~is_found[met["case"]]]
-        is_found[met["case"]] = True
-        both = files[met[["case", "case_other"]]].tolist()
+        matches = keyed.merge(earliest, on="key", suffixes=("", "_other"))
+        matches = matches[(matches["rank"] > matches["rank_other"]) & ~is_found[matches["case"]]]
+        is_found[matches["case"]] = True
+        both = files[matches[["case", "case_other"]]].tolist()
         similarities = [measured.get(frozenset(pair)) for pair in both]
-        leaks += _pairs(cases, link, met["case"], met["case_other"], similarities)
+        leaks += _pairs(cases, link, matches["case"], matches["case_other"], similarities)
     return leaks
 
 

@@ -139,8 +139,8 @@ def describe(results: Results, paths: pa.ChunkedArray) -> pa.ChunkedArray:
 def report(summary: ScoreSummary, absent: Absent, prune: bool, out: object) -> None:
     """The last lines of a run."""
     if summary.vanished:
-        fate = "were pruned" if prune else "are kept; --prune removes them"
-        say(f"The rows of {counted(summary.vanished, 'image')} no longer in the source {fate}.")
+        outcome = "were pruned" if prune else "are kept; --prune removes them"
+        say(f"The rows of {counted(summary.vanished, 'image')} no longer in the source {outcome}.")
     if summary.out_of_reach:
         warn(
             f"Kept the rows of {counted(summary.out_of_reach, 'image')} that may only be out of "

@@ -43,10 +43,10 @@ def held_out_figures(
         truth = examples.tag_truth[rows][tagged]
         switched_on = scored["tags"].filter(pa.array(tagged)).to_pylist()
         predicted = np.array([[tag in names for tag in examples.tags] for names in switched_on])
-        blind = np.broadcast_to(examples.tag_frequencies(), truth.shape)
+        by_frequency = np.broadcast_to(examples.tag_frequencies(), truth.shape)
         confidences = np.column_stack([np.array(scored[f"tag_{tag}"]) for tag in examples.tags])
         figures["tag MAP"] = metrics.mean_average_precision(truth, confidences[tagged])
-        figures["tag MAP by frequency alone"] = metrics.mean_average_precision(truth, blind)
+        figures["tag MAP by frequency alone"] = metrics.mean_average_precision(truth, by_frequency)
         figures["tag macro F"] = metrics.macro_f(truth, predicted)
     return figures
 

@@ -68,10 +68,11 @@ class OpenVinoRuntime:
         return self._pool.submit(self._infer, view, spatial)
 
     def viewer(self, picture: Image.Image, spatial: Container[View] = ()) -> Viewer:
-        def look(view: View) -> Features:  # in the pool, so that no view waits for another's crop
+        # In the pool, so that no view waits for another's crop.
+        def features_of(view: View) -> Features:
             return self._infer(np.asarray(render(picture, view, self._side)), view in spatial)
 
-        return lambda views: [self._pool.submit(look, view) for view in views]
+        return lambda views: [self._pool.submit(features_of, view) for view in views]
 
     def _infer(self, view: np.ndarray, spatial: bool) -> Features:
         if not hasattr(self._thread, "request"):

@@ -60,7 +60,7 @@ class BatchingRuntime(ABC):
         on_device = self.renders_on_device and max(picture.size) <= _LONGEST_SIDE
         pixels = np.asarray(picture) if on_device else None
 
-        def look(views: Sequence[View]) -> list[Future[Features]]:
+        def request_views(views: Sequence[View]) -> list[Future[Features]]:
             if pixels is None or not views or any(view.angle % 90 for view in views):
                 made = [np.asarray(render(picture, view, self.side)) for view in views]
                 return list(map(self.submit, made, [view in spatial for view in views]))
@@ -68,7 +68,7 @@ class BatchingRuntime(ABC):
             kept = [index for index, view in enumerate(views) if view in spatial]
             return self._features(Request(pixels, placements, kept))
 
-        return look
+        return request_views
 
     def _features(self, request: Request) -> list[Future[Features]]:
         futures: list[Future[Features]] = [Future() for _ in request.placements]
