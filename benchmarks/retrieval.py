@@ -26,7 +26,7 @@ import dermray
 from benchmarks.timing import processor
 from dermray.model.novelty import unit_length
 from dermray.results import open_results, write_results
-from dermray.retrieval.filters import Filter
+from dermray.results.filters import Filter
 from dermray.retrieval.index import open_index
 from dermray.storage.locations import Location
 

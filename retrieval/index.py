@@ -16,9 +16,10 @@ from dermray.errors import UserError
 from dermray.model.folder import Model
 from dermray.model.novelty import unit_length
 from dermray.model.spec import ModelSpec
+from dermray.results.comparisons import distinct_values
 from dermray.results.details import digests
+from dermray.results.filters import Filter, Where
 from dermray.retrieval.compressed import Codes
-from dermray.retrieval.filters import Filter, Where, distinct_values
 from dermray.retrieval.manifest import IndexManifest, Metric, read_index_manifest
 from dermray.retrieval.nearest import Nearest
 from dermray.retrieval.neighbors import MAX_K, BalancedVoting, Neighbor, Vote

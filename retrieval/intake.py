@@ -23,8 +23,9 @@ from dermray.results.details import (
     with_columns,
 )
 from dermray.results.erasure import Erased
+from dermray.results.filters import Filter
 from dermray.results.schema import IDS
-from dermray.retrieval.filters import Filter
+from dermray.results.selection import matching_cases
 from dermray.retrieval.segments import FACTS, RECORDS, plain
 from dermray.tables.label_map import LabelMap
 from dermray.vocabulary.diagnoses import is_standard
@@ -68,7 +69,7 @@ def plan_intake(
     same_filter: Sequence[str],
 ) -> Intake:
     """`same_filter` has the ids of the RESULTS whose cases in `stored` were taken by `where`."""
-    extra = [column for column in where.columns if column not in FACTS.names]
+    extra = [column for column in where.table_columns if column not in FACTS.names]
     rows, remembered = scored_rows(results), digests(results.remembered()["sha256"])
     cases = _with_cells(rows, _digests(rows, stored, remembered), tables, extra)
     is_named = as_mask(cases["listed_label"])
@@ -82,7 +83,8 @@ def plan_intake(
     is_erased = erased.covers(cases)
     has_passed = is_among(before["origin"], pa.array(same_filter, pa.string()))
     unchanged = {name: has_passed & ~as_mask(cases[f"listed_{name}"]) for name in extra}
-    qualifies = where.matches(cases, unchanged, may_be_typo=results.manifest.id not in same_filter)
+    may_be_typo = results.manifest.id not in same_filter
+    qualifies = matching_cases(where, cases, results, cases["row"], unchanged, may_be_typo)
     qualified = np.flatnonzero(qualifies & ~is_erased)
     is_indexed = as_mask(pc.equal(cases["path"], before["path"]))
     chosen = _one_copy_each(cases, qualified, is_indexed, is_named)

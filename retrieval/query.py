@@ -13,7 +13,7 @@ from dermray.images.thumbnails import shrink
 from dermray.model.overlays import as_png
 from dermray.model.predictor import ImageInput, Prediction, Predictor, load
 from dermray.model.spec import sha256
-from dermray.retrieval.filters import Where
+from dermray.results.filters import Where
 from dermray.retrieval.index import Ids, IndexSource, open_index
 from dermray.retrieval.neighbors import Neighbor, Vote
 from dermray.retrieval.picture import draw_neighbors

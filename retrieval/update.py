@@ -15,8 +15,9 @@ from dermray.errors import UserError, require_known
 from dermray.model.folder import Model, ModelSource, open_model
 from dermray.results import Results, open_results
 from dermray.results.erasure import Names, requests
+from dermray.results.filters import Filter, Where
+from dermray.results.selection import resolve_filter
 from dermray.retrieval.draft import Batch, Draft, drafting, writing
-from dermray.retrieval.filters import Filter, Where
 from dermray.retrieval.index import as_stored
 from dermray.retrieval.intake import DESCRIPTION, plan_intake
 from dermray.retrieval.manifest import IndexManifest, Metric
@@ -65,7 +66,7 @@ def build_index(
                 f"{out} is an index of other results. Use `dermray index add` to extend it, "
                 "--replace to start it afresh, or another --out."
             )
-        wanted = _conditions(where, before.sources.values() if before else ())
+        wanted = _conditions(where, before.sources.values() if before else (), scored, tables)
         # A user may have given the copy's folder as --model, so a rebuild leaves it where it is.
         kept = before.model_folder if before and before.model == opened.spec else None
         manifest = IndexManifest(
@@ -96,7 +97,8 @@ def add_to_index(
     with drafting(Location.of(index)) as draft:
         draft.manifest.require_model(scored.spec, Location.of(index), f"that of {scored.folder}")
         sources, own = draft.manifest.sources, scored.manifest.id
-        wanted = _conditions(where, [sources[own]] if own in sources else sources.values())
+        earlier = [sources[own]] if own in sources else sources.values()
+        wanted = _conditions(where, earlier, scored, tables)
         added, revised, removed = _take_in(draft, scored, tables, wanted)
         return _finish(draft, index, started, added=added, revised=revised, removed=removed)
 
@@ -121,13 +123,16 @@ def _indexable(source: Folder | Results) -> Results:
     return results
 
 
-def _conditions(where: Where, earlier: Iterable[tuple[str, ...]]) -> Filter:
+def _conditions(
+    where: Where, earlier: Iterable[tuple[str, ...]], results: Results, tables: Tables | None
+) -> Filter:
     """Those given, or else the index's own: to forget `consent=yes` would expose patients."""
     if where in ("all", ["all"]):
         return Filter()
-    if given := Filter.parse(where):
+    # Only what is given is resolved: a remembered `status=approved` stays a column of the tables.
+    if given := resolve_filter(where, results, tables):
         return given
-    kept, *others = [Filter.parse(texts) for texts in sorted(set(earlier))] or [Filter()]
+    kept, *others = sorted(set(map(Filter.parse, earlier)), key=str) or [Filter()]
     if others:
         raise UserError(
             f"This index took some images only{_matching(others[-1])}, and others on other "
@@ -167,7 +172,8 @@ def _take_in(
     """Returns how many cases were added, revised and removed."""
     erased_there = results.erased()
     removed = 0 if erased_there.hashes <= draft.erased.hashes else len(draft.erase(erased_there))
-    same = [origin for origin, texts in draft.manifest.sources.items() if texts == where.texts]
+    sources = draft.manifest.sources
+    same = [origin for origin, texts in sources.items() if Filter.parse(texts) == where]
     intake = plan_intake(results, tables or Tables(), where, draft.records, draft.erased, same)
     draft.erased = intake.erased
     draft.manifest.sources = draft.manifest.sources | {results.manifest.id: where.texts}
@@ -193,7 +199,7 @@ def _batches(results: Results, new: pa.Table, manifest: IndexManifest) -> Iterat
 
 
 def _matching(where: Filter) -> str:
-    return f" with {' and '.join(where.texts)}" if where else ""
+    return f" with {where}" if where else ""
 
 
 def _finish(draft: Draft, index: Folder, started: float, **changes: int) -> IndexSummary:

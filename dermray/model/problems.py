@@ -5,6 +5,8 @@ from PIL import Image
 
 from dermray.images.decoding import Photo
 
+PROBLEMS = ("blurred", "too small", "too dark", "too bright")
+
 _FEWEST_PIXELS = 128  # on the short side
 _JUDGED_SIDE = 256  # about what a network sees; finer blur does it no harm
 _LEAST_SHARPNESS = 0.45

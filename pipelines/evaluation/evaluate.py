@@ -19,7 +19,7 @@ from dermray.pipelines.evaluation.subgroups import subgroups
 from dermray.pipelines.outputs import check_output_of, require_rows
 from dermray.resampling import interval
 from dermray.results import Results, open_results
-from dermray.retrieval.filters import Filter, Where
+from dermray.results.filters import Filter, Where
 from dermray.storage.outputs import write_output
 from dermray.tables.options import Tables
 

@@ -16,7 +16,8 @@ from dermray.pipelines.evaluation.cases import SEEN, cases_with_truth
 from dermray.pipelines.evaluation.classes import Answers
 from dermray.pipelines.evaluation.figures import Task
 from dermray.results import Results
-from dermray.retrieval.filters import Filter
+from dermray.results.filters import Filter
+from dermray.results.selection import matching_rows, resolve_filter
 from dermray.tables.options import Tables
 from dermray.vocabulary.diagnoses import map_to_classes, plain_name
 
@@ -69,10 +70,10 @@ class Sample:
 
 
 def read_sample(results: Results, tables: Tables, where: Filter, by: Sequence[str]) -> Sample:
-    said = [f"{c}{v}" if c == "age" and v[0] in "<>" else f"{c}={v}" for c, v in where.conditions]
-    notes = [f"Only images with {' and '.join(said)}."] if where else []
-    cases = cases_with_truth(results, tables, [*where.columns, *by], notes)
-    chosen, seen = _matching(cases, where), cases["_seen"].to_numpy()
+    where = resolve_filter(where, results, tables)
+    notes = [f"Only images with {where}."] if where else []
+    cases = cases_with_truth(results, tables, [*where.table_columns, *by], notes)
+    chosen, seen = matching_rows(results, where, cases=cases), cases["_seen"].to_numpy()
     by_models_split = "split" in where.columns and cases["split"].equals(cases["_split"])
     if by_models_split and cases["split"][chosen].isin(SEEN).any():
         notes.append("The model has seen these images, so the figures flatter it.")
@@ -99,14 +100,6 @@ def read_sample(results: Results, tables: Tables, where: Filter, by: Sequence[st
     first = np.select(list(reasons.values()), range(len(reasons)), len(reasons))
     sample.left_out = LeftOut(**dict(zip(reasons, np.bincount(first).tolist(), strict=False)))
     return sample
-
-
-def _matching(cases: pd.DataFrame, where: Filter) -> np.ndarray:
-    if not where:
-        return np.ones(len(cases), bool)
-    types = {"age": pa.float64(), "malignant": pa.bool_(), "tags": _TAG_LISTS}
-    schema = pa.schema({name: types.get(name, pa.string()) for name in where.columns})
-    return where.matches(pa.Table.from_pandas(cases, schema, preserve_index=False))
 
 
 def _add_malignancy(sample: Sample, spec: ModelSpec, scores: np.ndarray) -> None:

@@ -146,7 +146,7 @@ def test_filters_mean_what_a_person_means(index, where, expected):
         ({"where": "tag=scal"}, "Did you mean 'scale'"),
         ({"where": "label=guess"}, "No case has label 'guess'"),
         ({"where": "age=60-40"}, "not an age or a range"),
-        ({"where": "site>face"}, "Only age"),
+        ({"where": "site>face"}, "Only numbers and dates"),
         ({"where": "malignant=maybe"}, "yes or no"),
         ({"k": 0}, "from 1 to 1,000"),
         ({"k": 1001}, "from 1 to 1,000"),

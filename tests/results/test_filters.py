@@ -1,7 +1,7 @@
 import pyarrow as pa
 import pytest
 
-from dermray.retrieval.filters import Filter
+from dermray.results.filters import Filter
 
 AGES = [0.5, 29.0, 29.5, 30.0, 49.5, 69.5, 70.0, None]
 
