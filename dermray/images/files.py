@@ -113,5 +113,5 @@ def inner_table(listing: pa.Table) -> "pd.DataFrame | None":
 
     if "fields" not in listing.column_names:
         return None
-    rows = [json.loads(fields) if fields else {} for fields in listing["fields"].to_pylist()]
+    rows = [json.loads(fields or "{}") for fields in listing["fields"].to_pylist()]
     return pd.DataFrame(rows, range(len(rows)), dtype="str")

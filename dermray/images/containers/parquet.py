@@ -59,11 +59,11 @@ def members(location: Location, version: str) -> Iterator[Member]:
                 number += 1
 
 
-def read(location: Location, version: str, key: str, row: int) -> bytes:
+def read(location: Location, version: str, key: str, index: int) -> bytes:
     with _parquet_faults(location):
         with _opening:
             column = _open_column(location, version, key)
-        cell = column.cell(row)
+        cell = column.cell(index)
     if not cell.is_valid:
         raise ImageError("the table's cell holds no image")
     check_bytes(cell.as_buffer().size)

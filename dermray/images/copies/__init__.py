@@ -39,7 +39,7 @@ def find_copies(thumbnails: Iterable[bytes], count: int) -> Copies:
         with tempfile.TemporaryFile() as file:  # it has no name, and need not fit in memory
             miniatures = np.asarray(np.memmap(file, np.uint8, "w+", shape=(count + 1, SIDE, SIDE)))
         spots = np.zeros((count, keypoints.COUNT), keypoints.KEYPOINT)
-        for number, batch in enumerate(batched(thumbnails, _AT_ONCE, strict=False)):
+        for number, batch in enumerate(batched(thumbnails, _AT_ONCE)):
             rows = slice(number * _AT_ONCE, number * _AT_ONCE + len(batch))
             miniatures[rows] = list(map(miniature, batch))
             spots[rows] = keypoints.find_keypoints(miniatures[rows])
@@ -63,7 +63,7 @@ def _link(
     pairs: np.ndarray, spots: np.ndarray, miniatures: np.ndarray, linked: DisjointSet
 ) -> list[tuple[float, int, int]]:
     """Merge the pairs that are copies. Returns the similarity and photos of each new link."""
-    likely = []
+    likely: list[tuple[float, list[int], np.ndarray]] = []  # support, photos, overlay
     for some in np.split(pairs, range(8 * _AT_ONCE, len(pairs), 8 * _AT_ONCE)):
         overlays, support = alignment.rough_overlays(*spots[some.T])
         kept = support >= _LEAST_SUPPORT
@@ -71,9 +71,10 @@ def _link(
     likely.sort(key=lambda candidate: -candidate[0])
     unlinked = (candidate[1:] for candidate in likely if not linked.connected(*candidate[1]))
     links = []
-    for batch in batched(unlinked, _AT_ONCE // 4, strict=False):
+    for batch in batched(unlinked, _AT_ONCE // 4):
         photos, overlays = map(np.array, zip(*batch, strict=True))
-        scores = alignment.similarities(*miniatures[photos.T], overlays)
+        firsts, seconds = miniatures[photos.T]
+        scores = alignment.similarities(firsts, seconds, overlays)
         for score, (first, second) in sorted(zip(scores, photos.tolist(), strict=True))[::-1]:
             if score >= SAME_PICTURE and linked.merge(first, second):
                 links.append((score, first, second))
