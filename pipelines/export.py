@@ -14,6 +14,7 @@ from pyarrow import csv
 from dermray.console import counted, say, warn
 from dermray.errors import UserError, require_known
 from dermray.pipelines import isic
+from dermray.pipelines.masks_export import export_masks
 from dermray.pipelines.outputs import check_output_of, require_rows
 from dermray.results import Results, open_results, results_schema
 from dermray.storage.locations import Location
@@ -28,21 +29,30 @@ def export(
     results: str | os.PathLike[str] | Results,
     out: str | os.PathLike[str],
     *,
-    format: Literal["csv", "isic"] = "csv",
+    format: Literal["csv", "isic", "masks", "onnx"] = "csv",
     year: int | None = None,
 ) -> Location:
     """Write a CSV file with one row for each image, in the order of their paths.
 
     Args:
         format: `csv` has all but `embedding`, `outline` and `phash`; `isic` is a submission.
+            `masks` and `onnx` write a folder, and for `onnx`, `results` names a model.
         year: the challenge, 2018 or 2019. By default 2019 for a model with UNK, or with SCC
             but no akiec.
     """
-    require_known("format", format, ("csv", "isic"))
+    require_known("format", format, ("csv", "isic", "masks", "onnx"))
     if year is not None and (format != "isic" or year not in isic.CLASSES):
         raise UserError("--year goes with --format isic, and is 2018 or 2019.")
+    if format == "onnx":
+        from dermray.pipelines.onnx_export.folder import export_onnx  # which imports torch
+
+        if isinstance(results, Results):
+            raise UserError("--format onnx takes a model, not results.")
+        return export_onnx(results, out)
     stored = open_results(results)
     require_rows(stored)
+    if format == "masks":
+        return export_masks(stored, out)
     check_output_of(stored, out, ".csv", ".txt")
     data = _flat(stored) if format == "csv" else _submission(stored, year)
     location = write_output(out, data)

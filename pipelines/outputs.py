@@ -5,6 +5,7 @@ from pathlib import PurePosixPath
 
 from dermray.errors import UserError
 from dermray.results import Results
+from dermray.storage.locations import Location
 from dermray.storage.outputs import check_output
 
 
@@ -23,3 +24,13 @@ def check_output_of(results: Results, out: str | os.PathLike[str], *suffixes: st
 def require_rows(results: Results) -> None:
     if not len(results):
         raise UserError(f"{results.folder} has no rows yet. Run `dermray score` to its end.")
+
+
+def output_folder(out: str | os.PathLike[str], source: Location | None) -> Location:
+    """The folder for an export of several files, made from what is in the folder `source`."""
+    folder = Location.of(out)
+    if folder.entry():
+        raise UserError(f"{out} is a file. Name a folder to write to.")
+    if source and f"{folder}/".startswith(f"{source}/"):
+        raise UserError(f"{out} is inside {source}. Name a folder outside it.")
+    return folder

@@ -53,17 +53,22 @@ def evaluate(
 
 
 def export(
-    results: options.Results,
-    out: Annotated[str, typer.Option(metavar="FILE", help="The CSV file to write.")],
+    results: Annotated[
+        str, typer.Argument(metavar="RESULTS|MODEL", help="Results, or for onnx, a model.")
+    ],
+    out: Annotated[
+        str, typer.Option(metavar="FILE|DIR", help="A CSV file, or a folder for masks and onnx.")
+    ],
     format: Annotated[
-        Literal["csv", "isic"], typer.Option(help="A flat table, or a challenge submission.")
+        Literal["csv", "isic", "masks", "onnx"],
+        typer.Option(help="A flat table, a challenge submission, PNG masks, or the model."),
     ] = "csv",
     year: Annotated[
         int | None,
         typer.Option(metavar="2018|2019", help="By default, the model's classes decide."),
     ] = None,
 ) -> None:
-    """Write results as a table for a spreadsheet, or as an ISIC submission."""
+    """Write results as a table, a submission or masks, or a model as ONNX."""
     dermray.export(results, out, format=format, year=year)
 
 

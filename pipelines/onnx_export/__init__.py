@@ -1,0 +1,1 @@
+"""A model as a folder that needs only ONNX Runtime, NumPy and Pillow."""
