@@ -9,13 +9,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dermray.console import progress, say
+from dermray.results.details import as_mask, differs
 from dermray.results.erasure import IMAGES, Erased
+from dermray.results.schema import IDS
 from dermray.retrieval.compressed import Codes
 from dermray.retrieval.manifest import Compression, IndexManifest, Segment, read_index_manifest
 from dermray.retrieval.nearest import exact_limit, tune
 from dermray.retrieval.segments import (
     OpenSegment,
     all_records,
+    as_scored,
     damaged,
     plain,
     write_records,
@@ -46,13 +49,17 @@ class Draft:
         return all_records(self._segments)
 
     def images(self) -> pa.Table:
-        """The cases as an erasure sees them: a row for each, then one for each further patient."""
+        """The cases as an erasure sees them: a row for each, then one for each further id."""
         records = self.records
         cases = records.select(["path", "image_id", "digest", "lesion_id", "patient_id"])
         others = records["other_patients"]
         again = cases.select(["path", "image_id", "digest"]).take(pc.list_parent_indices(others))
         again = again.append_column("patient_id", pc.list_flatten(others))
-        return pa.concat_tables([IMAGES.empty_table(), cases, again], promote_options="default")
+        scored = as_scored(records).select(cases.column_names)
+        has_id = pc.or_(*(scored[name].is_valid() for name in IDS))
+        scored = scored.filter(as_mask(has_id) & differs(scored, cases, IDS))
+        tables = [IMAGES.empty_table(), cases, again, scored]
+        return pa.concat_tables(tables, promote_options="default")
 
     def erase(self, erasure: Erased) -> pa.Table:
         """Drop what this covers, and keep it out from now on. Returns those of `images`."""

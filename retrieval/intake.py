@@ -26,11 +26,12 @@ from dermray.results.erasure import Erased
 from dermray.results.filters import Filter
 from dermray.results.schema import IDS
 from dermray.results.selection import matching_cases
-from dermray.retrieval.segments import FACTS, RECORDS, plain
+from dermray.retrieval.segments import AS_SCORED, FACTS, RECORDS, as_scored, plain
 from dermray.tables.label_map import LabelMap
 from dermray.vocabulary.diagnoses import is_standard
 
-DESCRIPTION = ["origin", "path", "image_id", *FACTS.names, "other_patients"]
+_SHOWN = ["origin", "path", "image_id", *FACTS.names]
+DESCRIPTION = [*_SHOWN, "other_patients", *AS_SCORED]
 _SCORED = ["path", "image_id", "sha256", "status", "retry", "split", *METADATA.names]
 _OF_DIAGNOSIS = ("malignant", "confirmation")  # these go when it changes
 
@@ -40,6 +41,7 @@ class Intake:
     new: pa.Table  # DESCRIPTION, `digest`, and the `row` in RESULTS
     revised: pa.Table  # DESCRIPTION
     revised_at: np.ndarray  # their positions in the index
+    revisions: int  # how many of those a user would see
     leaving: np.ndarray  # for each position, whether it goes
     erased: Erased  # with the images turned away today, as later tables may not say whose they are
 
@@ -55,7 +57,7 @@ def scored_cases(rows: pa.Table, tables: Tables, classes: Sequence[str]) -> pa.T
 
     Each has its `path`, `image_id` and FACTS, its `digest`, and its `row` in `rows`.
     """
-    cases = _with_cells(rows, _own_digests(rows), tables, [])
+    cases = _with_cells(rows, _own_digests(rows), tables, [], merge_ids=True)
     unknown = plain(RECORDS.empty_table().select(DESCRIPTION)).take(pa.nulls(len(cases), pa.int8()))
     return _described(cases, unknown, tables, classes)
 
@@ -80,7 +82,7 @@ def plan_intake(
 
     cases = with_columns(cases, {"other_patients": _other_patients(cases, before)})
 
-    is_erased = erased.covers(cases)
+    is_erased = erased.covers(cases) | erased.covers(as_scored(cases))
     has_passed = is_among(before["origin"], pa.array(same_filter, pa.string()))
     unchanged = {name: has_passed & ~as_mask(cases[f"listed_{name}"]) for name in extra}
     may_be_typo = results.manifest.id not in same_filter
@@ -104,13 +106,15 @@ def plan_intake(
     leaving |= is_ours & is_among(held, digest)
     leaving &= ~is_among(held, digest.take(chosen))
 
-    erased = erased.with_images(cases.select(["digest"]).filter(is_erased))
+    claims = [cases.select(["digest", *IDS]), as_scored(cases).select(["digest", *IDS])]
+    erased = erased.with_later_photos(pa.concat_tables(rows.filter(is_erased) for rows in claims))
     cases, before, positions = cases.take(chosen), before.take(chosen), positions.take(chosen)
     is_revised = as_mask(positions.is_valid()) & differs(cases, before, DESCRIPTION)
     return Intake(
         new=cases.filter(positions.is_null()),
         revised=cases.select(DESCRIPTION).filter(is_revised),
         revised_at=positions.filter(is_revised).to_numpy(),
+        revisions=int((is_revised & differs(cases, before, _SHOWN)).sum()),
         leaving=leaving,
         erased=erased,
     )
@@ -132,8 +136,13 @@ def _digests(rows: pa.Table, stored: pa.Table, remembered: Cells) -> Cells:
     return pc.coalesce(own, pc.if_else(may_return, earlier, None))
 
 
-def _with_cells(rows: pa.Table, digest: Cells, tables: Tables, extra: Sequence[str]) -> pa.Table:
-    """The rows that have a digest. Each fact gains `given_*` and `listed_*` from today's tables."""
+def _with_cells(
+    rows: pa.Table, digest: Cells, tables: Tables, extra: Sequence[str], merge_ids: bool = False
+) -> pa.Table:
+    """The rows that have a digest. Each fact gains `given_*` and `listed_*` from today's tables.
+
+    With `merge_ids`, a table's id is another name for that of RESULTS, and not a correction.
+    """
     types = [*plain(FACTS.empty_table()).schema, *(pa.field(name, pa.string()) for name in extra)]
     names = [field.name for field in types]
     read = None
@@ -145,7 +154,8 @@ def _with_cells(rows: pa.Table, digest: Cells, tables: Tables, extra: Sequence[s
     for field in types:
         given, listed = pa.nulls(len(rows), field.type), pa.repeat(False, len(rows))
         if read is not None:
-            given = pa.array(read[field.name], from_pandas=True).cast(field.type)
+            column = f"stated_{field.name}" if field.name in IDS and not merge_ids else field.name
+            given = pa.array(read[column], from_pandas=True).cast(field.type)
             listed = pa.array(read[f"listed_{field.name}"])
         if field.name not in extra:
             given, listed = pc.if_else(is_ok, given, None), pc.and_(listed, is_ok)
@@ -161,8 +171,9 @@ def _shared_between_copies(cases: pa.Table, extra: Sequence[str]) -> pa.Table:
     for name in (*FACTS.names, *extra) if pc.count_distinct(digest).as_py() < len(cases) else ():
         given, listed = cases[f"given_{name}"], as_mask(cases[f"listed_{name}"])
         if name in IDS:
-            given = pc.coalesce(given, cases[name])
-            given = pc.coalesce(given, first_value(digest, digest, given))
+            of_copy = pc.if_else(cases[name].is_null(), first_value(digest, digest, given), None)
+            given = pc.coalesce(given, of_copy)
+            columns[name] = pc.coalesce(cases[name], first_value(digest, digest, cases[name]))
             listed = ~is_among(digest, digest.filter(~listed))
         else:
             given = updated(first_value(digest, digest, given), given, pa.array(listed))
@@ -174,13 +185,19 @@ def _shared_between_copies(cases: pa.Table, extra: Sequence[str]) -> pa.Table:
 def _described(
     cases: pa.Table, before: pa.Table, tables: Tables, classes: Sequence[str]
 ) -> pa.Table:
-    """Today's cells, over what RESULTS has, over what the index had."""
-    stored = {name: before[name] for name in FACTS.names}
-    for name in METADATA.names:
-        stored[name] = pc.coalesce(cases[name], stored[name])
+    """Today's cells, over what has changed in RESULTS, over what the index had."""
+    stored, columns = {name: before[name] for name in FACTS.names}, {}
+    is_foreign = pc.not_equal(cases["origin"], before["origin"]).fill_null(False)
+    is_heard = ~as_mask(is_foreign) & as_mask(pc.equal(cases["status"], "ok"))
+    for scored, field in AS_SCORED.items():
+        now, kept = cases[field.name], stored[field.name]
+        is_news = is_heard & differs(pa.table({scored: now}), before, [scored])
+        stored[field.name] = pc.if_else(
+            is_news, now, pc.if_else(is_foreign, pc.coalesce(kept, now), kept)
+        )
+        columns[scored] = pc.if_else(is_heard, now, before[scored])
     if cases["given_split"].null_count == len(cases):  # else the tables' split is meant
         stored["split"] = pc.coalesce(stored["split"], cases["split"])
-    is_foreign = pc.not_equal(cases["origin"], before["origin"]).fill_null(False)
     if not tables.labels:
         # Where folders name the diagnoses, moving a file is how one is corrected.
         is_new_here = pc.and_not(pc.not_equal(cases["path"], before["path"]), is_foreign)
@@ -199,7 +216,7 @@ def _described(
     given = [
         name.removeprefix("given_") for name in cases.column_names if name.startswith("given_")
     ]
-    columns = {name: today(name) for name in given}
+    columns |= {name: today(name) for name in given}
     # An image stays with the RESULTS that brought it first.
     for name in ("origin", "path", "image_id"):
         columns[name] = pc.if_else(is_foreign, before[name], cases[name])

@@ -9,6 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from dermray.errors import UserError
+from dermray.results.details import with_columns
+from dermray.results.schema import IDS, METADATA
 from dermray.retrieval.manifest import IndexManifest, Segment
 from dermray.storage.locations import Location, disk_faults
 from dermray.storage.store import Writer, checksum, is_intact
@@ -30,6 +32,8 @@ FACTS = pa.schema(
         "split": _CATEGORY,
     }
 )
+# What RESULTS said when it was last read, so that a change there can be told from an old value.
+AS_SCORED = {f"scored_{field.name}": field for field in METADATA}
 RECORDS = pa.schema(
     [
         ("key", pa.int64()),
@@ -40,6 +44,7 @@ RECORDS = pa.schema(
         ("image_id", pa.string()),
         *FACTS,
         ("other_patients", pa.list_(pa.string())),  # whom identical files name, for erasure
+        *(field.with_name(name) for name, field in AS_SCORED.items()),
     ]
 )
 
@@ -48,6 +53,11 @@ def plain(table: pa.Table) -> pa.Table:
     """The same table with its categories spelled out."""
     fields = [f.with_type(pa.string()) if f.type == _CATEGORY else f for f in table.schema]
     return table.cast(pa.schema(fields))
+
+
+def as_scored(cases: pa.Table) -> pa.Table:
+    """The cases with the ids that RESULTS gave them, by which an erasure must find them too."""
+    return with_columns(cases, {name: cases[f"scored_{name}"] for name in IDS})
 
 
 @contextmanager

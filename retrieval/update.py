@@ -181,7 +181,7 @@ def _take_in(
     draft.drop(intake.leaving)
     if len(intake.new):
         draft.append(_batches(results, intake.new, draft.manifest))
-    return len(intake.new), len(intake.revised), removed + int(intake.leaving.sum())
+    return len(intake.new), intake.revisions, removed + int(intake.leaving.sum())
 
 
 def _batches(results: Results, new: pa.Table, manifest: IndexManifest) -> Iterator[Batch]:

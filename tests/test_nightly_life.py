@@ -77,9 +77,10 @@ class NightlyLife(RuleBasedStateMachine):
     def teardown(self):
         shutil.rmtree(self.clinic.folder)
 
-    @initialize(as_link=st.booleans())
-    def start(self, as_link):
-        self.as_link = as_link
+    @initialize(as_link=st.booleans(), one_time=st.booleans())
+    def start(self, as_link, one_time):
+        DONE["example"] += 1
+        self.as_link, self.one_time = as_link, one_time
         self.server = self.clinic.folder / "server" if as_link else self.clinic.photos / "share"
         self.clinic.put("anchor.bmp", 9999)  # so that the source and the index are never empty
         self.server.mkdir()
@@ -124,8 +125,8 @@ class NightlyLife(RuleBasedStateMachine):
         self.holds(path, number)
 
     def stamp(self, file):
-        """Steps may follow each other faster than a file system's clock ticks."""
-        os.utime(file, (moment := next(self.names), moment))
+        """Each file has a time of its own or, as out of some zips, all have the same."""
+        os.utime(file, (moment := 1 if self.one_time else next(self.names), moment))
 
     @rule(folder=FOLDERS)
     def add(self, folder):
@@ -271,6 +272,7 @@ class NightlyLife(RuleBasedStateMachine):
         for patient in map(patient_of, self.chosen([pick], known)):
             erase = partial(dermray.erase, list(self.erased), patients=patient)
             if not self.run("erase", erase, kill):
+                self.no_photo_has_anothers_details()
                 erase()
             self.erased_patients.add(patient)
             self.perhaps_erased |= {n for n, ids in self.patients.items() if patient in ids}
@@ -291,7 +293,6 @@ class NightlyLife(RuleBasedStateMachine):
         scored = ["anchor.bmp", *(path for path, row in rows.items() if row["status"] == "ok")]
         # A map that a kill cut off can be made again only while its photo is there.
         assert heatmaps(visible & rows.keys()) <= maps <= heatmaps(scored)
-        assert {self.files[path] for path in self.settled - rows.keys()} <= self.perhaps_erased
         for path in visible:
             if path in rows or self.files[path] not in self.perhaps_erased:
                 assert self.photos[rows[path]["sha256"]] == (number := self.files[path])
@@ -299,8 +300,13 @@ class NightlyLife(RuleBasedStateMachine):
                 assert rows[path]["age"] in self.ages[number]
 
     @invariant()
-    def no_photo_has_anothers_details(self):
+    def each_scored_photo_has_its_row(self):
         DONE["step"] += 1
+        lost = self.settled - {row["path"] for row in self.rows()}
+        assert {self.files[path] for path in lost} <= self.perhaps_erased
+
+    @invariant()
+    def no_photo_has_anothers_details(self):
         for row in self.rows():
             if row["status"] == "ok":
                 number = self.photos[row["sha256"]]

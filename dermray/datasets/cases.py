@@ -58,7 +58,8 @@ def read_cases(
             labels or tags, and the split from folders named train, val and test.
         extra: further columns of the tables to keep, as text.
         listed_for: any of `CASE_COLUMNS` and `extra`. Each gets a column `listed_<name>`, which
-            says whether a table has a cell for the image, even a blank or `unknown` one.
+            says whether a table has a cell for the image, even a blank or `unknown` one. An id
+            also gets `stated_<name>`, which is the tables' own and owes nothing to `images`.
 
     Returns:
         A row for each image, in order, with `CASE_COLUMNS` and `extra`. `tags` is a list, or None
@@ -107,6 +108,11 @@ def join_tables(
     for field in listed_for:
         with_field = [j for j in joined if _has_column_for(j.records, field)]
         cases[f"listed_{field}"] = have_rows(with_field, len(files))
+        if field in ("lesion_id", "patient_id"):
+            claims = claims_of(joined, role := field.removesuffix("_id"))
+            namings = agreement.agreed_ids(role, claims, paths) or [_missing(len(files), "str")]
+            patients = cases["patient_id"] if role == "lesion" else None
+            cases[f"stated_{field}"] = agreement.one_id(namings, patients)
     if folder_labels and len(files):
         folders = read_folders(files)
         if not has_truth:

@@ -21,7 +21,7 @@ from dermray.images.containers.sidecars import Sidecars
 from dermray.images.files import SCHEMA, ImageFile, image_files, inner_table, mask_files
 from dermray.images.masks import set_masks_aside
 from dermray.storage.locations import Entry, Location
-from dermray.storage.store import is_store, store_folders
+from dermray.storage.store import is_stored_file
 from dermray.tables.options import TABLE_SUFFIXES
 
 __all__ = ["ImageFile", "image_files", "inner_table", "mask_files", "open_sources", "path_columns"]
@@ -102,12 +102,9 @@ def _list_source(location: Location, name: str, column: str | None, scratch: Scr
 def _list_folder(folder: Location, name: str, scratch: Scratch) -> pa.Table:
     prefix = (folder / "").url
     packed: list[Entry] = []
-    possible_stores: list[str] = []
 
     def loose_files() -> Iterator[Member]:
         for entry in folder.walk():
-            if "/_" in entry.path:
-                possible_stores.extend(store_folders([entry.path]))
             if not _may_be_image(entry.path):
                 continue
             if _is_container(entry.path):
@@ -123,12 +120,8 @@ def _list_folder(folder: Location, name: str, scratch: Scratch) -> pa.Table:
         return _table(members, name)
 
     loose = _table(loose_files(), name)
-    outputs = tuple(path for path in set(possible_stores) if is_store(folder / path[:-1]))
-    if outputs:
-        loose = loose.filter([not path.startswith(outputs) for path in loose["path"].to_pylist()])
-    packed = sorted(entry for entry in packed if not entry.path.startswith(outputs))
     with ThreadPoolExecutor(_LISTINGS_AT_ONCE) as pool:
-        return pa.concat_tables([loose.sort_by("path"), *pool.map(contents, packed)])
+        return pa.concat_tables([loose.sort_by("path"), *pool.map(contents, sorted(packed))])
 
 
 def _list_container(
@@ -194,7 +187,7 @@ def _printable(name: str) -> str:
 
 
 def _may_be_image(path: str) -> bool:
-    return not _NOT_IMAGES.search(path)
+    return not (_NOT_IMAGES.search(path) or is_stored_file(path))
 
 
 def _may_be_member(path: str) -> bool:

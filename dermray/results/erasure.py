@@ -27,8 +27,9 @@ IMAGES = pa.schema(
         "digest": pa.int64(),  # null for a file that could not be read
         "lesion_id": pa.string(),
         "patient_id": pa.string(),
-        "size": pa.int64(),  # these two are null in an index
+        "size": pa.int64(),  # from here on, null in an index
         "version": pa.string(),
+        "changed_at": pa.int64(),
     }
 )
 Names = str | Sequence[str]
@@ -139,12 +140,23 @@ class Erased:
             hashes |= found | {tag + entry for entry in found}
         return Erased(frozenset(hashes))
 
+    def with_later_photos(self, images: pa.Table) -> "Erased":
+        """Also these covered images, which the request that erased their patient will now find."""
+        is_new = [_hash("image", d) not in self.hashes for d in images["digest"].to_pylist()]
+        images = images.filter(pa.array(is_new, pa.bool_()))
+        patients = images["patient_id"].unique().drop_null().to_pylist()
+        asked = [Request("patient", name) for name in patients if self._has_owner(None, name)]
+        return self.with_images(images) | self.answer(asked, images)
+
     def _has_owner(self, lesion: str | None, patient: str | None) -> bool:
         patients = self._spellings(patient)
-        whose = [*patients, None] if patient else [...]
-        names: list[tuple[object, ...]] = [("patient", name) for name in patients]
-        names += [("lesion", name, who) for name in self._spellings(lesion) for who in whose]
-        return any(_hash(*name) in self.hashes for name in names)
+        if any(_hash("patient", name) in self.hashes for name in patients):
+            return True
+        return any(
+            not patient or any(_hash("lesion", name, p) in self.hashes for p in [*patients, None])
+            for name in self._spellings(lesion)
+            if _hash("lesion", name, ...) in self.hashes  # as every erased lesion is
+        )
 
     def _spellings(self, id_: str | None) -> set[str]:
         if not id_:
@@ -165,7 +177,7 @@ def _lists(table: pa.Table, *columns: str) -> Iterable[list]:
 
 
 def _file_hashes(files: pa.Table) -> Iterable[str]:
-    rows = zip(*_lists(files, "path", "size", "version"), strict=True)
+    rows = zip(*_lists(files, "path", "size", "version", "changed_at"), strict=True)
     return (_hash("file", *row) for row in rows)
 
 

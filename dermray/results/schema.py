@@ -22,6 +22,8 @@ METADATA = pa.schema(
     }
 )
 IDS = ("lesion_id", "patient_id")
+# Of a loose file on a disk. Unlike its time, these change whenever another file takes its name.
+STAMP = pa.schema({"inode": pa.uint64(), "changed_at": pa.int64()})
 EXTRAS = pa.schema(
     {
         "size": pa.int64(),
@@ -31,6 +33,7 @@ EXTRAS = pa.schema(
         "precision": pa.string(),  # the manifest's, or fp32 where a machine lacked that
         "source_number": pa.int32(),  # its place in the manifest's `sources`; null is the first
         "stored_at": pa.int64(),  # nanoseconds; of identical files, the latest has the details
+        **dict(zip(STAMP.names, STAMP.types, strict=True)),
     }
 )
 # What is kept of a row whose image cannot be seen for now, such as a file that is empty tonight.

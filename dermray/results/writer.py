@@ -54,19 +54,45 @@ class ResultsWriter:
         paths, images = batch["path"].to_pylist(), _with_digests(batch)
         if (is_erased := self.erased.covers(images)).any():
             # Later tables may not say whose these are.
-            self.erase(self.erased.with_images(images.filter(is_erased)))
-            batch = batch.filter(~is_erased)
+            self.erase(self.erased.with_later_photos(images.filter(is_erased)))
         replaced = [path for path in paths if path in self._part_of]
+        remembered, batch = self._displaced_by(batch, replaced), batch.filter(~is_erased)
         if replaced or len(batch):
             marks = {"source_number": source_number, "stored_at": time.time_ns()}
             rows = with_columns(batch, {n: pa.repeat(v, len(batch)) for n, v in marks.items()})
             rows = rows.select(self.results.schema.names).cast(self.results.schema)
-            self._commit(replaced, [rows], remembered=self._displaced_by(rows, replaced))
+            self._commit(replaced, [rows], remembered=remembered)
             heatmap_files.write(self.results.folder, batch)
 
     def remove(self, paths: pa.Array | pa.ChunkedArray) -> None:
+        """Drop these rows, or what is remembered of a path that has none."""
         self.expect_changes(paths)
-        self._commit(paths.to_pylist())
+        rows = [path for path in paths.to_pylist() if path in self._part_of]
+        remembered = self.results.remembered()
+        rowless = pa.array(set(paths.to_pylist()).difference(rows), pa.string())
+        self._commit(rows, remembered=remembered.filter(~is_among(remembered["path"], rowless)))
+
+    def amend(self, changes: pa.Table) -> None:
+        """Put these columns in place of those that the rows with the same `path` have."""
+
+        def amended(part: Part) -> pa.Table:
+            rows = self.results.read_part(part, self.results.schema.names)
+            ours = changes.filter(part_of == part.name)
+            places = pc.index_in(rows["path"], ours["path"])
+            new = ours.take(places).cast(rows.select(ours.column_names).schema)
+            columns = {n: pc.if_else(places.is_valid(), new[n], rows[n]) for n in new.column_names}
+            return with_columns(rows, columns)
+
+        self.expect_changes(changes["path"])
+        part_of = np.array(
+            [self._part_of.pop(path) for path in changes["path"].to_pylist()], object
+        )
+        if names := set(part_of):
+            parts = self.results.manifest.parts
+            self._commit(
+                added=(amended(part) for part in parts if part.name in names),
+                parts=tuple(part for part in parts if part.name not in names),
+            )
 
     def save(self, **settings: object) -> None:
         """Commit the manifest with these changes, unless it is stored like that already."""
@@ -75,7 +101,7 @@ class ResultsWriter:
 
     def images(self) -> pa.Table:
         """Each row, and then each image that is remembered: `REMEMBERED`, `IMAGES` and `status`."""
-        rows = self.results.read([*REMEMBERED, "version", "status"])
+        rows = self.results.read([*REMEMBERED, "version", "changed_at", "status"])
         both = pa.concat_tables([rows, self.results.remembered()], promote_options="default")
         return _with_digests(both)
 
@@ -106,17 +132,20 @@ class ResultsWriter:
         return images.filter(leaving)
 
     def forget_replaced(self) -> None:
-        """After a whole run, remember only the images that an unreadable file may yet be."""
+        """After a whole run, remember only the images that may yet come back: as a file that is
+        unreadable, or one whose row was in a damaged part."""
         if not len(remembered := self.results.remembered()):
             return
         rows = self.results.read(["path", "sha256", "size", "status", "retry", *METADATA.names])
         failed = rows.filter(pc.equal(rows["status"], "error"))
         stays = is_among(remembered["path"], failed["path"])
         stays |= is_among(remembered["size"], failed["size"].filter(failed["retry"]))
+        has_row = is_among(remembered["sha256"], rows["sha256"])
+        stays |= ~has_row & ~is_among(remembered["path"], rows["path"])
         if stays.all():
             return
         self._commit(remembered=remembered.filter(stays))
-        gone = remembered.filter(~stays & ~is_among(remembered["sha256"], rows["sha256"]))
+        gone = remembered.filter(~stays & ~has_row)
         bare = rows["path"].filter(~_has_details(rows))
         if paths := gone["path"].filter(_has_details(gone) & is_among(gone["path"], bare)):
             warn(

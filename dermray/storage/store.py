@@ -24,6 +24,9 @@ from dermray.storage.s3 import DeniedError
 _TOKEN = "dr[0-9a-f]{22}"
 # Parts lie at the top or in folders that start with "_". A user's "backup/" is neither.
 _PART = re.compile(rf"(_.*/)?[^/ ]*{_TOKEN}[^ ]*(?<!\.bak)")
+_STORED_FILE = re.compile(
+    rf"(part-|_remembered-|_model-|_extras/|_segments/){_TOKEN}|_heatmaps/[\w-]*-[0-9a-f]{{12}}\."
+)
 _HALF_WRITTEN_MANIFEST = f".{MANIFEST}."
 _FILES_LOOKED_AT = 1000  # in a folder that is refused either way, to say why
 
@@ -93,11 +96,9 @@ def stored_format(folder: Location) -> str | None:
     return None
 
 
-def is_store(folder: Location) -> bool:
-    """Whether dermray wrote this folder. Other programs have a `_manifest.json` or `_lock` too."""
-    if (format_name := stored_format(folder)) and format_name.startswith("dermray-"):
-        return True
-    return any(_PART.fullmatch(entry.path) for entry in folder.walk())
+def is_stored_file(path: str) -> bool:
+    """Whether a path in a listing is a part, model copy or heat map of some RESULTS or INDEX."""
+    return bool(_STORED_FILE.search(path))
 
 
 def checksum(data: bytes | BinaryIO) -> str:
@@ -129,8 +130,8 @@ def refuse_lost_manifest(folder: Location, paths: Iterable[str]) -> None:
         )
 
 
-def store_folders(paths: Iterable[str]) -> tuple[str, ...]:
-    """The prefixes in a listing, such as "runs/results/", that may be stores; see `is_store`."""
+def _store_folders(paths: Iterable[str]) -> tuple[str, ...]:
+    """The prefixes in a listing, such as "runs/results/", that may be stores."""
     marks = (f"/{MANIFEST}", f"/{LOCK}")
     return tuple({path[: path.rindex("/") + 1] for path in paths if path.endswith(marks)})
 
@@ -225,13 +226,17 @@ class Writer[M: StoreManifest]:
             self.checksums |= self.manifest.checksums
         else:
             refuse_lost_manifest(self.folder, paths)
-        nested = store_folders(paths)
-        self._delete(
-            path
-            for path in set(paths) - self._needed
-            if (_PART.fullmatch(path) and not path.startswith(nested))
-            or path.startswith(_HALF_WRITTEN_MANIFEST)
-        )
+        nested = _store_folders(paths)
+        unlisted = [path for path in set(paths) - self._needed if not path.startswith(nested)]
+        strays = sorted(filter(_PART.fullmatch, unlisted))
+        # A kill leaves strays, but nothing missing. Both at once mean another commit's manifest.
+        if strays and self.manifest and (missing := self.manifest.parts_to_check() - set(paths)):
+            raise UserError(
+                f"{self.folder} lacks {min(missing)}, and holds {strays[-1]}, which its {MANIFEST} "
+                "does not list. They may come from different copies, so nothing was changed. Copy "
+                "the whole folder again, or move the unlisted files away."
+            )
+        self._delete(strays + [p for p in unlisted if p.startswith(_HALF_WRITTEN_MANIFEST)])
 
     def _delete(self, names: Iterable[str]) -> None:
         # A manifest may have come from elsewhere, and must not reach outside its folder.

@@ -21,10 +21,10 @@ from dermray.results.details import (
     updated,
     with_columns,
 )
-from dermray.results.schema import IDS
+from dermray.results.schema import IDS, STAMP
 
 _CELLS = pa.schema([*METADATA, *((f"listed_{name}", pa.bool_()) for name in METADATA.names)])
-_FILE = ["size", "version"]
+_FILE = ["size", "version", *STAMP.names]
 _STORED = ["path", "sha256", "status", "retry", "stored_at", *_FILE, *METADATA.names]
 
 
@@ -82,8 +82,9 @@ class Changes:
         details = self._details(scored["sha256"], self._own.take(places), self._cells.take(places))
         is_wrong = differs(details, scored, METADATA.names)
         is_wrong &= as_mask(pc.equal(scored["status"], "ok"))
-        again = with_columns(self.to_score.take(places), details).filter(is_wrong)
-        return with_columns(scored, details).filter(~is_wrong), again
+        listed = self.to_score.take(places)
+        rows = with_columns(with_columns(scored, details), listed.select(STAMP.names))
+        return rows.filter(~is_wrong), with_columns(listed, details).filter(is_wrong)
 
     def _details(self, hashes: Cells, own: pa.Table, cells: pa.Table) -> pa.Table:
         """Today's cells over what is stored for these bytes. `own` is the row at each path."""
@@ -119,8 +120,8 @@ def _likely_hashes(images: pa.Table, own: pa.Table, stored: pa.Table) -> Cells:
     if not (len(absent) and likely.null_count):
         return likely
 
-    def stamps(files: pa.Table) -> Cells:
-        size, version = (files[name].cast(pa.string()) for name in _FILE)
+    def keys(files: pa.Table) -> Cells:
+        size, version = (files[name].cast(pa.string()) for name in ("size", "version"))
         return pc.binary_join_element_wise(size, version, " ")
 
-    return pc.coalesce(likely, first_value(stamps(images), stamps(absent), absent["sha256"]))
+    return pc.coalesce(likely, first_value(keys(images), keys(absent), absent["sha256"]))

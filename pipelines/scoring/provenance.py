@@ -1,10 +1,7 @@
 """Which source each stored row came from, and whether its file is really gone from there."""
 
-import hashlib
-import os
 import posixpath
-from collections.abc import Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -13,15 +10,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dermray.errors import ImageError, OutageError, StorageError, UserError
-from dermray.images.sources import ImageFile, image_files
+from dermray.errors import StorageError, UserError
+from dermray.pipelines.scoring.stamps import hashes_of
 from dermray.results import Results
-from dermray.results.details import as_mask, is_among
+from dermray.results.details import is_among
 from dermray.storage.locations import Location
 from dermray.tables.options import TABLE_SUFFIXES
 
 _SAMPLE = 31  # stored images of a source that are looked for, to tell whether it has moved
-_READS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -41,29 +37,29 @@ def file_in(source: str | None, path: str) -> str:
     return str((location.parent if is_beside else location) / path)
 
 
-def place_source(
-    source: Location, images: pa.Table, results: Results
-) -> tuple[int, tuple[str, ...]]:
-    """This source's number, and the manifest's `sources` with it at that place.
+def place_source(source: Location, images: pa.Table, results: Results) -> tuple[str, ...]:
+    """The manifest's `sources` with this one, in place of any earlier one that has moved here.
 
-    A source that holds most of an earlier one's images is that source, moved. Any other is new,
-    and is refused if it would overwrite a row.
+    It is refused if it would overwrite another source's row.
     """
-    if not len(results):
-        return 0, (source.url,)
+    if not (len(results) or results.manifest.remembered_file):
+        return (source.url,)
     sources = list(results.manifest.sources or [""])
+    if not results.manifest.sources and images["path"][:2].to_pylist() == [source.name]:
+        return (source.url,)  # nothing says where the rows came from, and this very file was named
+    if set(sources) == {source.url}:
+        return tuple(sources)
     rows = results.read(["path", "image_id", "sha256", "size", "status", "source_number"])
     rows = rows.filter(pc.equal(rows["status"], "ok"))
     numbers = rows["source_number"].fill_null(0).to_numpy()
-    if source.url in sources:
-        number = sources.index(source.url)
-    elif not results.manifest.sources and images["path"][:2].to_pylist() == [source.name]:
-        number = 0  # nothing says where these rows came from, and the user named this very file
-    else:
-        moved = _moved_source(images, rows, numbers)
-        number = len(sources) if moved is None else moved
-    _refuse_namesakes(source, images, rows.filter(numbers != number), sources, results.folder)
-    return number, (*sources[:number], source.url, *sources[number + 1 :])
+    is_namesake = is_among(rows["path"], images["path"])
+    for number in np.unique(numbers[is_namesake] if source.url in sources else numbers).tolist():
+        theirs = np.flatnonzero(numbers == number)
+        if sources[number] != source.url and _has_moved(sources[number], rows.take(theirs), images):
+            sources[number] = source.url
+    is_foreign = np.array([url != source.url for url in sources])[numbers]
+    _refuse_namesakes(source, images, rows.filter(is_foreign), sources, results.folder)
+    return tuple(sources if source.url in sources else [*sources, source.url])
 
 
 def unreachable(listing: pa.Table) -> list[str]:
@@ -73,20 +69,27 @@ def unreachable(listing: pa.Table) -> list[str]:
 
 
 def find_absent(
-    source: Location, number: int, images: pa.Table, faults: Collection[str], results: Results
+    source: Location,
+    numbers: list[int],
+    images: pa.Table,
+    faults: Collection[str],
+    results: Results,
 ) -> Absent:
     """Call it once the listed images have their rows, as those show which files only moved.
 
     `faults` are from `unreachable`.
     """
-    rows = results.read(
-        ["path", "sha256", "patient_id", "size", "version", "retry", "source_number"]
-    )
+    columns = ["path", "sha256", "patient_id", "size", "source_number"]
+    rows, remembered = results.read([*columns, "version", "inode", "retry"]), results.remembered()
+    rowless = remembered.select(columns).filter(~is_among(remembered["path"], rows["path"]))
+    rows = pa.concat_tables([rows, rowless], promote_options="default")
     is_listed = is_among(rows["path"], images["path"])
-    is_ours = as_mask(pc.equal(rows["source_number"].fill_null(0), number))
+    is_ours = np.isin(rows["source_number"].fill_null(0).to_numpy(), numbers)
     present, absent = rows.filter(is_listed), rows.filter(is_ours & ~is_listed)
     if not len(absent):
         return Absent(absent["path"], absent["path"])
+
+    with_images = _folders_of(images["path"])
 
     @cache
     def is_out_of_reach(folder: str) -> bool:
@@ -94,7 +97,8 @@ def find_absent(
             return False
         if folder in faults or is_out_of_reach(posixpath.dirname(folder).rstrip("/")):
             return True
-        return source.is_local and _is_empty_folder(source / folder)
+        # While its share is away, a mount point holds at most a note or some empty folders.
+        return source.is_local and folder not in with_images and (source / folder).is_dir()
 
     folders = (posixpath.dirname(path) for path in absent["path"].to_pylist())
     in_doubt = np.fromiter(map(is_out_of_reach, folders), bool, len(absent))
@@ -106,33 +110,36 @@ def find_absent(
 
 
 def _identities(rows: pa.Table) -> pa.ChunkedArray:
-    """What a file keeps when it is moved."""
-    patients = rows["patient_id"].fill_null("")
-    return pc.binary_join_element_wise(rows["sha256"], rows["version"], patients, " ")
+    """What a file keeps when it is moved, but not when it is copied."""
+    file = pc.coalesce(rows["inode"].cast(pa.string()), rows["version"])
+    return pc.binary_join_element_wise(rows["sha256"], file, rows["patient_id"].fill_null(""), " ")
 
 
-def _is_empty_folder(folder: Location) -> bool:
-    """As a mount point is while its share is away."""
-    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder.url) as children:
-        return all(child.name.startswith(".") for child in children)
-    return False
+def _folders_of(paths: pa.ChunkedArray) -> set[str]:
+    """Every folder that has one of these somewhere below it."""
+    folders: set[str] = set()
+    while len(paths := paths.filter(pc.match_substring(paths, "/"))):
+        paths = pc.replace_substring_regex(paths, "/[^/]*$", "").unique()
+        folders.update(paths.to_pylist())
+    return folders
 
 
-def _moved_source(images: pa.Table, rows: pa.Table, numbers: np.ndarray) -> int | None:
-    for number in np.unique(numbers)[::-1].tolist():
-        own = np.flatnonzero(numbers == number)
-        sample = rows.take(np.random.default_rng(0).permutation(own)[:_SAMPLE])
-        # Each image's likeliest files: the one with its path, its name and its size.
-        places = {
-            place
-            for key in ("path", "image_id", "size")
-            for place in pc.index_in(sample[key], images[key]).drop_null().to_pylist()
-        }
-        files = images.take(pa.array(places, pa.int64()))
-        found = is_among(sample["sha256"], pa.array(list(_hashes(files)), pa.string()))
-        if found.mean() > 0.5:
-            return number
-    return None
+def _has_moved(earlier: str, rows: pa.Table, images: pa.Table) -> bool:
+    """Whether most of a source's images are among `images`, and no longer where they were."""
+    sample = rows.take(np.random.default_rng(0).permutation(len(rows))[:_SAMPLE])
+    # Each image's likeliest files: the one with its path, its name and its size.
+    places = {
+        place
+        for key in ("path", "image_id", "size")
+        for place in pc.index_in(sample[key], images[key]).drop_null().to_pylist()
+    }
+    found = pa.array(list(hashes_of(images.take(pa.array(places, pa.int64())))), pa.string())
+    if is_among(sample["sha256"], found).mean() <= 0.5:
+        return False
+    files = [earlier, *(file_in(earlier, path) for path in sample["path"].to_pylist())]
+    with suppress(StorageError):
+        return not (earlier and any(Location(file).entry() for file in files))
+    return True
 
 
 def _refuse_namesakes(
@@ -140,24 +147,11 @@ def _refuse_namesakes(
 ) -> None:
     files = images.filter(is_among(images["path"], others["path"]))
     rows = others.take(pc.index_in(files["path"], others["path"]))
-    for row, found in zip(rows.to_pylist(), _hashes(files), strict=True):
+    for row, found in zip(rows.to_pylist(), hashes_of(files), strict=True):
         earlier, path = sources[row["source_number"] or 0], row["path"]
         if found != row["sha256"] and file_in(earlier, path) != file_in(source.url, path):
             raise UserError(
                 f"{out} holds {path} of {earlier or 'another source'}, and {source} has another "
-                "file of that name. Give it its own --out, or score a folder that holds both."
+                "file of that name. Give it its own --out, or score a folder that holds both. If "
+                "it is a copy that takes the first one's place, rename or delete the first."
             )
-
-
-def _hashes(listing: pa.Table) -> Iterator[str | None]:
-    def read(file: ImageFile) -> str | None:
-        try:
-            return hashlib.sha256(file.read()).hexdigest()
-        except OutageError:
-            raise
-        except ImageError, StorageError:
-            return None
-
-    with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
-        for batch in listing.to_batches(_READS_AT_ONCE * 8):
-            yield from pool.map(read, image_files(batch))

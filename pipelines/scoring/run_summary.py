@@ -145,7 +145,7 @@ def report(summary: ScoreSummary, absent: Absent, prune: bool, out: object) -> N
         warn(
             f"Kept the rows of {counted(summary.out_of_reach, 'image')} that may only be out of "
             f"reach, such as {absent.out_of_reach[0]}. If they are gone for good, delete their "
-            "empty folder, broken link or damaged archive, and run with --prune."
+            "emptied folder, broken link or damaged archive, and run with --prune."
         )
     for field, count in summary.unused.items():
         warn(f"Unused: the model cannot use the {field} of {counted(count, 'image')}.")

@@ -34,6 +34,7 @@ from dermray.pipelines.scoring.run_summary import (
     report,
     versions,
 )
+from dermray.pipelines.scoring.stamps import recognised, with_stamps
 from dermray.results import ResultsManifest, ResultsWriter, write_results
 from dermray.results.details import is_among
 from dermray.storage.locations import Location
@@ -86,7 +87,7 @@ def score(
         if not len(images):
             raise UserError(f"{source} holds no images. Nothing was changed.")
         tables = Tables(metadata=metadata, columns=columns or {})
-        images = with_metadata(images, tables)
+        images = with_stamps(with_metadata(images, tables))
 
         watch.turn_to("starting")
         backend, earlier = None, read_manifest(folder, ResultsManifest)
@@ -109,9 +110,7 @@ def score(
         writer = stack.enter_context(write_results(folder, settings))
         faults, is_kept = set(unreachable(images)), ~writer.erased.covers_files(images)
         images = images.filter(is_kept)
-        number, sources = place_source(Location.of(source), images, writer.results)
-        if len(images):
-            writer.save(sources=sources)
+        numbers = _claim_rows(Location.of(source), images, writer)
 
         def scored(due: pa.Table) -> Iterator[pa.Table]:
             nonlocal backend
@@ -120,16 +119,16 @@ def score(
             return _scored(due, opened, backend, settings, engine, stack)
 
         changes = Changes(images, writer.results, writer.without_heatmap)
-        _carry_out(changes, scored, number, writer, watch)
+        _carry_out(changes, scored, numbers[0], writer, watch)
         due = changes.to_score["path"].chunks
         if len(changes.to_score) and tables.has_rows:
             # Only now is it known which files are copies of those that the tables name.
             copies = Changes(images.filter(_has_row(images, writer)), writer.results, retry=False)
-            _carry_out(copies, scored, number, writer, watch)
+            _carry_out(copies, scored, numbers[0], writer, watch)
             due += copies.to_score["path"].chunks
 
         watch.turn_to("summing up")
-        absent = find_absent(Location.of(source), number, images, faults, writer.results)
+        absent = find_absent(Location.of(source), numbers, images, faults, writer.results)
         if prune and len(absent.gone):  # last, as a moved file takes its details from its old row
             writer.remove(absent.gone)
         paths = images["path"].filter(_has_row(images, writer))
@@ -156,6 +155,16 @@ def score(
         write_output(prometheus, summary.for_prometheus())
     report(summary, absent, prune, out)
     return summary
+
+
+def _claim_rows(source: Location, images: pa.Table, writer: ResultsWriter) -> list[int]:
+    """Record the source, and the unchanged files in it. Returns its numbers in the manifest."""
+    sources = place_source(source, images, writer.results)
+    numbers = [number for number, url in enumerate(sources) if url == source.url]
+    if len(images):
+        writer.save(sources=sources)
+        writer.amend(recognised(images, writer.results, numbers))
+    return numbers
 
 
 def _has_row(images: pa.Table, writer: ResultsWriter) -> np.ndarray:

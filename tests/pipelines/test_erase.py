@@ -132,3 +132,11 @@ def test_heat_maps_of_a_killed_run_do_not_outlive_their_photos(clinic, monkeypat
     clinic.score(heatmaps=True, prune=True)
     names = [file.name.split("-")[0] for file in clinic.results.glob("_heatmaps/*")]
     assert sorted(names) == sorted(["ankle", "elbow", "kept", "case1"] * 2)
+
+
+def test_erasing_again_finds_a_later_photo_that_only_the_index_turned_away(clinic):
+    dermray.erase([clinic.results, clinic.index], patients="patient-ann")
+    clinic.put("knee.bmp", 4)
+    clinic.score(heatmaps=True), clinic.add("image,diagnosis,patient_id\nknee,nevus,patient-ann\n")
+    dermray.erase([clinic.results, clinic.index], patients="patient-ann")
+    assert traces_left(clinic, b"knee") == []

@@ -85,3 +85,32 @@ def test_a_list_of_erasures_that_was_cut_short_is_refused(clinic, kept):
         with pytest.raises(UserError, match=f"{file.name} is missing or damaged"):
             update()
     assert clinic.cases("patient_id") == {"b.bmp": "P2"}
+
+
+@pytest.mark.parametrize("store", ["results", "index"])
+def test_an_older_manifest_deletes_no_part_and_no_erasure(clinic, store):
+    clinic.build()
+    older = (manifest := clinic.folder / store / "_manifest.json").read_bytes()
+    dermray.erase([clinic.results, clinic.index], patients="P1")
+    manifest.write_bytes(older)
+    before = stored_bytes(clinic.folder / store)
+    with pytest.raises(UserError, match="different copies, so nothing was changed"):
+        clinic.score() if store == "results" else clinic.build()
+    assert stored_bytes(clinic.folder / store) == before
+
+
+def test_a_damaged_parts_images_are_remembered_until_they_are_scored(clinic):
+    clinic.build("image,diagnosis\nb,nevus\n")
+    flip_an_embedding(clinic)
+    away = (clinic.photos / "b.bmp").rename(clinic.folder / "b.bmp")
+    clinic.score(), clinic.add()
+    away.rename(clinic.photos / "b.bmp")
+    clinic.score(), clinic.add()
+    assert (clinic.rows("patient_id"), clinic.cases("label")["b.bmp"]) == (PATIENTS, "nevus")
+
+
+def test_prune_forgets_the_vanished_images_of_a_damaged_part(clinic):
+    flip_an_embedding(clinic)
+    (clinic.photos / "b.bmp").unlink()
+    assert clinic.score(prune=True).vanished == 1
+    assert b"b.bmp" not in stored_bytes(clinic.results)

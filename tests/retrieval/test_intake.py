@@ -91,3 +91,41 @@ def test_malignancy_is_the_models_where_no_table_has_it_and_else_unknown(tmp_pat
     tables = archive.tables(["a", "b"], label=["guess", "oddity"])
     dermray.build_index(archive.results, tmp_path / "index", tables)
     assert Clinic(tmp_path).cases("malignant") == {"a.jpg": True, "b.jpg": None}
+
+
+@pytest.mark.parametrize("has_copies", [False, True])
+def test_the_latest_word_on_a_patient_holds_whichever_command_got_it(tmp_path, has_copies):
+    clinic = Clinic(tmp_path)
+    for number, name in enumerate("abc"):
+        clinic.put(f"{name}.bmp", number)
+    clinic.put("d.bmp", 2 if has_copies else 3)
+    clinic.score("image,patient_id\na,P1\nb,P2\nc,P3\n"), clinic.build()
+
+    def patients():
+        return [clinic.cases("patient_id")[f"{name}.bmp"] for name in "abc"]
+
+    clinic.add("image,diagnosis,patient_id\na,nevus,P9\nb,nevus,\n")
+    assert patients() == ["P9", None, "P3"]
+    clinic.add("image,diagnosis\nc,nevus\n")
+    assert (clinic.add().revised, patients()) == (0, ["P9", None, "P3"])
+    clinic.score("image,patient_id\na,P7\nc,\nd,\n"), clinic.add()
+    assert patients() == ["P7", None, None]
+
+
+def test_a_corrected_patient_is_not_merged_with_the_mistaken_one(tmp_path):
+    clinic = Clinic(tmp_path)
+    for number, name in enumerate("abc"):
+        clinic.put(f"{name}.bmp", number)
+    clinic.score("image,patient_id\na,P1\nb,P1\n")
+    clinic.build("image,diagnosis,patient_id\na,nevus,P2\nc,nevus,P2\n")
+    assert clinic.cases("patient_id") == {"a.bmp": "P2", "b.bmp": "P1", "c.bmp": "P2"}
+
+
+def test_a_blank_cell_does_not_hide_a_photo_from_its_patients_erasure(tmp_path):
+    clinic, blank = Clinic(tmp_path), "image,diagnosis,patient_id\na,nevus,\nb,nevus,P2\nc,nevus,\n"
+    clinic.put("a.bmp", 1), clinic.put("b.bmp", 2)
+    clinic.score("image,patient_id\na,P1\n"), clinic.build(blank)
+    dermray.remove_from_index(clinic.index, patients="P1")
+    clinic.put("c.bmp", 3)
+    clinic.score("image,patient_id\nc,P1\n"), clinic.add(blank)
+    assert clinic.cases("patient_id") == {"b.bmp": "P2"}

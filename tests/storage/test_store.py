@@ -13,7 +13,7 @@ from dermray.errors import UserError
 from dermray.storage import lease as storage_lease
 from dermray.storage.lease import BusyError, LeaseLostError, S3Lease
 from dermray.storage.locations import Location
-from dermray.storage.store import StoreManifest, Writer, is_store, parse_versioned, read_manifest
+from dermray.storage.store import StoreManifest, Writer, parse_versioned, read_manifest
 
 
 class Parts(StoreManifest):
@@ -118,13 +118,9 @@ def test_a_store_that_lost_its_manifest_is_refused_and_left_alone(place, lost):
     assert set(place.walk()) == before
 
 
-def test_another_programs_manifest_or_lock_does_not_make_a_store(place):
-    (place / "theirs/_manifest.json").write_bytes(b'{"format": "theirs", "version": 1}')
+def test_another_programs_lock_does_not_make_a_store(place):
     (place / "locked/_lock").write_bytes(b"")
     (place / "locked/a.jpg").write_bytes(b"a")
-    with Writer(place / "ours", Parts) as writer:
-        writer.commit(Parts(parts=[add_part(writer)]))
-    assert [is_store(place / name) for name in ("theirs", "locked", "ours")] == [False, False, True]
     with pytest.raises(UserError, match="did not write"), Writer(place / "locked", Parts):
         pass
 
