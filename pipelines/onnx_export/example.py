@@ -7,12 +7,12 @@ Photos must be 8-bit sRGB. This is for research, and is not a medical device.
 
 import argparse
 import json
+import os
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 from PIL import Image, ImageOps
 
 Json = dict[str, Any]
@@ -20,8 +20,10 @@ Size = tuple[int, int]
 
 
 @cache
-def load() -> tuple[onnxruntime.InferenceSession, Json]:
-    onnxruntime.disable_telemetry_events()
+def load() -> tuple[Any, Json]:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # which must come before the import
+    import onnxruntime
+
     folder = Path(__file__).parent
     settings = json.loads((folder / "settings.json").read_text("utf-8"))
     return onnxruntime.InferenceSession(folder / "model.onnx"), settings
@@ -99,9 +101,9 @@ def predict(
     chosen, inputs = settings["views"][:views], {}
     for member in settings["members"]:
         names, patient = member["inputs"], encode_patient(settings, member, age, sex, site)
-        photo, gains = (
-            shades_of_gray(original) if member["color_constancy"] else (original, np.ones(3))
-        )
+        photo, gains = original, np.ones(3)
+        if member["color_constancy"]:
+            photo, gains = shades_of_gray(original)
         inputs[names["views"]] = np.stack([render(photo, v, member["image_size"]) for v in chosen])
         if "metadata" in names:
             rows = [patient + encode_view(member, view, size, gains) for view in chosen]
