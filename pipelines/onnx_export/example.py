@@ -1,6 +1,6 @@
 """Runs the model.onnx beside this file on a photo, with only onnxruntime, numpy and pillow.
 
-    python example.py photo.jpg --age 60 --sex female --site back
+    python example.py photo.jpg --age 60 --sex female --site face
 
 Photos must be 8-bit sRGB. This is for research, and is not a medical device.
 """
