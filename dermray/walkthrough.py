@@ -48,7 +48,7 @@ def demo(out: str | os.PathLike[str] = "runs/demo") -> None:
         say(f"{2 * lesions} photos of {lesions} lesions: {cases}")
     with ray_session():
         heading("Train on Ray Train")
-        dermray.train(known / "images", model, truth[known], settings=_TINY_NETWORK)
+        dermray.train(known / "images", model, truth[known], settings=_TINY_NETWORK, engine="ray")
         heading("Score on Ray Data")
         for cases in (known, new):
             images, metadata = cases / "images", cases / "labels.csv"

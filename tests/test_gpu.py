@@ -38,7 +38,9 @@ def served(model, backend):
 class TestRealGpu:
     def test_ray_train_learns(self, lesions, tmp_path, capsys):
         tables = dermray.Tables(labels=lesions / "labels.csv")
-        model = dermray.train(lesions / "images", tmp_path / "model", tables, settings=TINY)
+        model = dermray.train(
+            lesions / "images", tmp_path / "model", tables, settings=TINY, engine="ray"
+        )
         answers = dermray.load(model).predict(sorted((lesions / "images").iterdir()))
         truth = pd.read_csv(lesions / "labels.csv")["diagnosis"]
         assert (truth == [answer.label for answer in answers]).mean() > 0.9

@@ -22,6 +22,9 @@ class RunFolder:
     def checkpoint(self, fold: int) -> Location:
         return self.location / _WORK / f"checkpoint-{fold}.pt"
 
+    def tensorboard(self, fold: int) -> Location:
+        return self.location / "tensorboard" / f"fold-{fold}"
+
     @property
     def out_of_fold(self) -> Location:
         return Location(f"{self.location}-out-of-fold")

@@ -22,6 +22,7 @@ from dermray.model.folder import CARD_FILE, Model, open_model
 from dermray.model.runtimes import local_device
 from dermray.model.spec import fingerprint
 from dermray.results import ResultsManifest, write_results
+from dermray.results.filters import Filter, Where
 from dermray.storage.locations import Location
 from dermray.training.data.cases import usable_cases
 from dermray.training.data.examples import Examples
@@ -38,13 +39,14 @@ from dermray.training.finishing.card import (
     split_caveat,
 )
 from dermray.training.finishing.figures import figures_line, held_out_figures
-from dermray.training.fit import fit
-from dermray.training.job import Job, Outcome
+from dermray.training.history import HISTORY_FILE, TensorBoardLog, history_csv
+from dermray.training.in_process import fit_in_process
+from dermray.training.job import Epoch, Event, Job, Outcome
 from dermray.training.recipe import Recipe, resolve_recipe
 from dermray.training.run_folder import RunFolder
 
 Pathlike = str | os.PathLike[str]
-Engine = Literal["ray", "local"]
+Engine = Literal["auto", "ray", "local"]
 
 
 def train(
@@ -54,24 +56,27 @@ def train(
     *,
     recipe: Pathlike = "fast",
     settings: Mapping[str, Any] | None = None,
+    where: Where = None,
     workers: int | None = None,
-    engine: Engine = "ray",
+    engine: Engine = "auto",
 ) -> Model:
     """Train a model on labelled images. The same call resumes a run that was cut short.
 
     Without tables, each image's folder is its class. `settings` change the recipe's.
-    `engine="local"` trains in this process, without Ray.
+    `where` takes only the images that match, such as `"consent=yes"`. The `engine` "local" is this
+    process, and "auto" takes Ray only on a cluster, or for several workers or GPUs.
     """
     started = time.time()
     require_known("engine", engine, get_args(Engine))
     sources = [sources] if isinstance(sources, str | os.PathLike) else sources
     tables, folder = tables or Tables(), RunFolder(Location.of(out))
+    wanted, device = Filter.parse(where), _device_here(engine, workers)
     with ExitStack() as stack:
-        if engine == "ray" and has_cluster():
+        if device is None and has_cluster():
             stack.enter_context(ray_session())
             has_gpu = resources().gpus > 0
         else:
-            has_gpu = local_device() == "cuda"
+            has_gpu = (device or local_device()) == "cuda"
         chosen = resolve_recipe(recipe, settings or {}, has_gpu)
         _check_backbone(chosen)
         folder.check_settings(chosen)
@@ -87,7 +92,7 @@ def train(
         folder.check_settings(chosen)  # again, as another run may have ended meanwhile
         cache = PhotoCache(str(folder.location), chosen.image_size, chosen.color_constancy)
         stack.callback(cache.clear)
-        cases = usable_cases(images, tables, chosen, cache)
+        cases = usable_cases(images, tables, chosen, cache, wanted)
         splits = choose_splits(cases, chosen, parent or teacher)
         folds = [
             Examples.of(images, cases.loc[split.index], split, chosen.collection)
@@ -103,14 +108,28 @@ def train(
             return open_model(folder.location)
         if caveat := split_caveat(folds[0]):
             say(caveat)
-        if engine == "ray":
+        if device is None:
             stack.enter_context(ray_session())
-        run = _Run(chosen, parent, teacher, folder, cache, engine, workers, started)
+        run = _Run(chosen, parent, teacher, folder, cache, device, workers, started)
         model = run.cross_validate(folds) if chosen.folds else run.fit(folds[0])[0]
         confirm_lock()
         model.save(folder.location)
     say(f"Trained in {duration(time.time() - started)}: {out}")
     return open_model(folder.location)
+
+
+def _device_here(engine: Engine, workers: int | None) -> str | None:
+    """The device on which this process will train, or None if Ray's workers will."""
+    is_several = (workers or 1) > 1
+    if engine == "local":
+        if is_several:
+            warn(f"--engine local trains with one worker, not {workers}.")
+        return local_device()
+    if engine == "ray" or is_several or has_cluster():
+        return None
+    if local_device() != "cuda":
+        return "cpu"  # as a Ray worker would, also on a Mac
+    return "cuda" if workers or torch.cuda.device_count() == 1 else None
 
 
 def _check_backbone(recipe: Recipe) -> None:
@@ -147,6 +166,11 @@ def _with_unique_paths(scored: pa.Table, sources: Sequence[str]) -> pa.Table:
     return scored.set_column(scored.column_names.index("path"), "path", prefixed)
 
 
+def _records(*folds: Outcome) -> dict[str, bytes]:
+    histories = [outcome.history for outcome in folds]
+    return {CURVES_FILE: curves(*histories), HISTORY_FILE: history_csv(*histories)}
+
+
 @dataclass(frozen=True)
 class _Run:
     recipe: Recipe
@@ -154,7 +178,7 @@ class _Run:
     teacher: Model | None
     folder: RunFolder
     cache: PhotoCache
-    engine: Engine
+    device: str | None  # None on Ray
     workers: int | None
     started: float
 
@@ -174,9 +198,10 @@ class _Run:
             )
         out, checkpoint = self.folder.location, self.folder.checkpoint(fold)
         deadline = self._deadline(fold)
-        outcome = self._execute(
-            Job(recipe, examples, self.cache, self.parent, out, checkpoint, deadline, self.teacher)
+        job = Job(
+            recipe, examples, self.cache, self.parent, out, checkpoint, deadline, self.teacher
         )
+        outcome = self._execute(job, fold)
 
         figures = held_out_figures(outcome.test_rows, examples.rows("test"), examples, recipe)
         if figures:
@@ -184,7 +209,7 @@ class _Run:
             views_note = " at one view" if outcome.views == 1 else ""
             say(f"Test, {counted(unseen, 'image')}{views_note}: {figures_line(figures)}")
         card = model_card(outcome, recipe, examples, figures)
-        documents = {CARD_FILE: card.encode(), CURVES_FILE: curves(outcome.history)}
+        documents = {CARD_FILE: card.encode(), **_records(outcome)}
         return replace(outcome.model, held={**outcome.model.held, **documents}), outcome
 
     def cross_validate(self, folds: Sequence[Examples]) -> Model:
@@ -212,8 +237,7 @@ class _Run:
         with write_results(results, settings) as writer:
             writer.add(scored)
         say(f"{line}. Their predictions are in {results}")
-        picture = curves(*(outcome.history for outcome in outcomes))
-        return replace(model, held={**model.held, CURVES_FILE: picture})
+        return replace(model, held={**model.held, **_records(*outcomes)})
 
     def _deadline(self, fold: int) -> float | None:
         """A fold has half of its share at least, however long reading took, and all at most."""
@@ -223,12 +247,20 @@ class _Run:
         now = time.time()
         return float(np.clip(self.started + fold * seconds, now + seconds / 2, now + seconds))
 
-    def _execute(self, job: Job) -> Outcome:
-        with shown_events() as report:
-            if self.engine == "local":
-                outcome = fit(job, torch.device(local_device()), report)
-                assert outcome
-                return outcome
-            from dermray.training.ray_training import fit_on_ray
+    def _execute(self, job: Job, fold: int) -> Outcome:
+        log = TensorBoardLog(self.folder.tensorboard(fold))
+        with shown_events() as show:
 
-            return fit_on_ray(job, self.workers, report)
+            def report(event: Event) -> None:
+                show(event)
+                if isinstance(event, Epoch):
+                    log.add(event)
+
+            if self.device:
+                outcome = fit_in_process(job, self.device, report)
+            else:
+                from dermray.training.ray_training import fit_on_ray
+
+                outcome = fit_on_ray(job, self.workers, report)
+        log.finish(outcome.history)
+        return outcome

@@ -1,4 +1,4 @@
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -19,6 +19,7 @@ def train(
     metadata: options.Metadata = None,
     column: options.Columns = None,
     label_map: options.LabelMap = None,
+    where: options.Where = None,
     recipe: Annotated[
         str,
         typer.Option(
@@ -36,6 +37,10 @@ def train(
     workers: Annotated[
         int | None, typer.Option(min=1, help="By default, one for each GPU.")
     ] = None,
+    engine: Annotated[
+        Literal["auto", "ray", "local"],
+        typer.Option(help="auto takes Ray on a cluster, or for several workers or GPUs."),
+    ] = "auto",
 ) -> None:
     """Train on labelled images, or on one folder for each class. Run it again to resume."""
     dermray.train(
@@ -44,7 +49,9 @@ def train(
         options.tables(labels, tags, metadata, column, label_map),
         recipe=recipe,
         settings=options.pairs("--set", settings),
+        where=where,
         workers=workers,
+        engine=engine,
     )
 
 

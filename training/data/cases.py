@@ -11,6 +11,8 @@ from dermray.datasets.groups import group_ids
 from dermray.datasets.splits import drop_copies, drop_rare, link_copies
 from dermray.errors import ImageError, UserError
 from dermray.images.sources import image_files
+from dermray.results.filters import Filter
+from dermray.results.selection import filter_cells
 from dermray.training.data.examples import PHOTO_TYPE_COLUMNS, SKIN_TONE_COLUMNS
 from dermray.training.data.photos import PhotoCache
 from dermray.training.recipe import Recipe
@@ -20,23 +22,26 @@ _MAX_LISTED = 20
 
 
 def usable_cases(
-    images: pa.Table, tables: Tables, recipe: Recipe, cache: PhotoCache
+    images: pa.Table, tables: Tables, recipe: Recipe, cache: PhotoCache, where: Filter | None = None
 ) -> pd.DataFrame:
     """The labelled, readable, distinct images. The index is their row in `images`."""
     held_out = recipe.hold_out and recipe.hold_out.partition("=")[0].strip()
     extra = [column for column in (held_out, recipe.collection) if column]
+    extra += where.columns if where else []
     optional = [*PHOTO_TYPE_COLUMNS, *SKIN_TONE_COLUMNS]
     cases = join_tables(images, tables, True, extra, optional)[0].reset_index(drop=True)
     cases = cases.assign(path=images["path"].to_pandas(), image_id=images["image_id"].to_pandas())
     cases["group"] = group_ids(cases)  # first, as an unlabelled image may link two others
+    cases = _matching(cases, where) if where else cases
+    chosen = len(cases)
     cases = _in_classes(cases, recipe.classes) if recipe.classes else cases.assign(partial=False)
     cases = cases[cases["label"].notna() | cases["tags"].notna() | cases["partial"]]
     if cases.empty:
         raise UserError(
             "No image has a label. Give --labels or --tags, or a folder for each class."
         )
-    if len(cases) < len(images):
-        say(f"Leaving out {counted(len(images) - len(cases), 'image')} without a label.")
+    if len(cases) < chosen:
+        say(f"Leaving out {counted(chosen - len(cases), 'image')} without a label.")
 
     cases["photo"] = pd.Series(
         cache.survey(image_files(images.take(cases.index.to_numpy()))), cases.index
@@ -61,6 +66,14 @@ def usable_cases(
             "No class or tag is left. Lower min_class_images or min_tag_images with --set."
         )
     return cases
+
+
+def _matching(cases: pd.DataFrame, where: Filter) -> pd.DataFrame:
+    passes = where.matches(filter_cells(where, cases))
+    if not passes.any():
+        raise UserError(f"No image has {where}.")
+    say(f"Taking the {passes.sum():,} of {counted(len(cases), 'image')} with {where}.")
+    return cases[passes]
 
 
 def _in_classes(cases: pd.DataFrame, classes: Sequence[str]) -> pd.DataFrame:

@@ -5,9 +5,11 @@ import platform
 import shutil
 from collections.abc import Container
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Literal, Protocol, cast, get_args
 
 import numpy as np
@@ -23,6 +25,8 @@ from dermray.model.views import View
 
 RuntimeName = Literal["auto", "torch", "openvino"]
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
+
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 class Runtime(Protocol):
@@ -83,7 +87,12 @@ class Backend:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Those that this process may run on, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with suppress(OSError, ValueError):  # there is no container, or its quota is `max`
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+        cores = min(cores or 1, quota // period)
+    return cores or 1
 
 
 def local_device() -> str:
