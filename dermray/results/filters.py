@@ -107,7 +107,7 @@ class Filter:
         for name in self.columns:
             if name not in cases.column_names:
                 hint = suggestion(name, sorted(cases.column_names))
-                raise UserError(f"Cannot filter on {name!r} here. {hint}")
+                raise UserError(f"Cannot filter on {name!r}, as these cases do not keep it. {hint}")
             bare = name.removeprefix(OF_RESULTS)
             column = Column(bare, cases[name], known.get(name, ()), may_be_typo)
             fits = column.matches([(c.sign, c.value) for c in self.conditions if c.column == name])
