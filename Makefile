@@ -8,6 +8,8 @@ OWN_UV := $(CURDIR)/.tools/uv
 UV := $(shell command -v uv || echo "$(OWN_UV)/bin/uv")
 # From /, because here pyenv would read .python-version, and may not have that Python.
 GET_UV := test -x "$(UV)" || (cd / && python3 -m venv "$(OWN_UV)" && "$(OWN_UV)/bin/pip" install -q uv)
+# The tests start hundreds of processes, and each would compile dermray anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo lint test test-cluster tools quick bench constraints
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import dermray
+from dermray.cluster import ray_session
 from dermray.console import messages_on_terminal
 from dermray.datasets.synthetic import write_lesions
 from tests.s3 import place, relay, s3  # noqa: F401
@@ -35,7 +36,8 @@ TINY = {
 
 def pytest_configure(config):
     if config.getoption("numprocesses", None):  # the workers inherit these
-        os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # or idle threads take others' cores
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers fill the cores already
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # for Ray Train, which sets its own
         os.environ.setdefault("RAY_worker_niceness", "0")  # or other tests would starve Ray's
 
 
@@ -125,6 +127,13 @@ def tiny_results(lesions, tiny_model, built_once):
         dermray.score(lesions / "images", tiny_model, folder / "results", **options)
 
     return built_once("tiny_results", score) / "results"
+
+
+@pytest.fixture(scope="class")
+def shared_ray():
+    """One private Ray for all the tests of a class, as each start costs seconds."""
+    with ray_session():
+        yield
 
 
 def run_dermray(*arguments, **options):

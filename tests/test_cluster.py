@@ -41,17 +41,11 @@ def test_the_demo_runs_beside_a_users_own_training_module_and_contacts_nothing(t
     (tmp_path / "pipelines/__init__.py").write_text("raise SystemExit('the wrong pipelines')")
     # OpenVINO's telemetry is silent under CI, which would hide a fault.
     environment = {name: value for name, value in os.environ.items() if name != "CI"}
+    # strace stops a thread at every call until it has made a traced one, so the call with which
+    # each thread begins is traced too.
+    traced = "connect,sendto,set_robust_list"
     # strace -f returns only when every child has ended, so this also shows that none is left.
-    trace = [
-        "strace",
-        "-f",
-        "--seccomp-bpf",
-        "-qq",
-        "-e",
-        "trace=connect,sendto",
-        "-e",
-        "signal=none",
-    ]
+    trace = ["strace", "-f", "--seccomp-bpf", "-qq", f"--trace={traced}", "--signal=none"]
     command = [*trace, "-o", "calls", sys.executable, "-m", "dermray", "demo"]
     run = subprocess.run(
         command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=900
@@ -132,14 +126,8 @@ def test_of_very_many_folders_each_disk_is_still_probed():
     assert sorted(path.split("/")[2] for path in probed) == ["dermray-1", "photos", "usb"]
 
 
-@pytest.fixture(scope="class")
-def session():
-    with cluster.ray_session():
-        yield
-
-
 @pytest.mark.ray
-@pytest.mark.usefixtures("session")
+@pytest.mark.usefixtures("shared_ray")
 class TestOnRay:
     def test_a_private_ray_starts_no_dashboard(self):
         programs = " ".join(" ".join(each.cmdline()) for each in living_children())

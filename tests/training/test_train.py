@@ -11,7 +11,7 @@ import pytest
 
 import dermray
 from dermray.cluster import Resources
-from dermray.datasets.synthetic import KINDS, draw_lesion
+from dermray.datasets.synthetic import KINDS, draw_lesion, write_lesions
 from dermray.model.folder import open_model
 from dermray.model.head import unpack_head
 from dermray.training import loop
@@ -65,7 +65,9 @@ def test_folders_are_classes_and_bad_files_are_listed_and_left_out(tmp_path, cap
 @pytest.mark.parametrize(
     "recipe", ["dermoscopy-b4", "dermoscopy-b3", "atlas-diagnosis", "atlas-tags"]
 )
-def test_each_papers_recipe_runs_with_its_own_network(lesions, tmp_path, recipe):
+def test_each_papers_recipe_runs_with_its_own_network(tmp_path, recipe):
+    lesions = tmp_path / "lesions"
+    write_lesions(lesions, 12)  # few, as these networks are large
     table = lesions / "labels.csv"
     tables = dermray.Tables(tags=table) if recipe == "atlas-tags" else dermray.Tables(labels=table)
     settings = {
@@ -75,7 +77,7 @@ def test_each_papers_recipe_runs_with_its_own_network(lesions, tmp_path, recipe)
         "folds": None,
         "min_class_images": 1,
     }
-    settings |= {"validation": 0.05, "test": 0.05}
+    settings |= {"validation": 0.1, "test": 0.1}
     model = dermray.train(
         lesions / "images",
         tmp_path / "model",
@@ -193,52 +195,6 @@ def test_a_second_run_into_the_same_folder_is_refused_and_harms_nothing(train, m
 
     monkeypatch.setattr(loop.Loop, "run", run_with_a_rival)
     assert train().spec.classes == tuple(sorted(KINDS))
-
-
-@pytest.mark.ray
-def test_a_mistake_that_only_one_worker_meets_ends_the_run(train, monkeypatch):
-    from dermray.training import ray_training
-
-    work = ray_training._work
-
-    def work_with_a_full_disk(job, events, endings):
-        from dermray.training.loop import Loop
-
-        def resume(self):
-            if self.rank == 1:
-                raise dermray.UserError("The disk is full.")
-
-        Loop._resume = resume
-        work(job, events, endings)
-
-    monkeypatch.setattr(ray_training, "_work", work_with_a_full_disk)
-    with pytest.raises(dermray.UserError, match=r"^The disk is full"):
-        train(engine="ray", workers=2)
-
-
-@pytest.mark.ray
-def test_a_killed_worker_goes_on_from_its_checkpoint(train, monkeypatch, capsys):
-    from dermray.training import ray_training
-
-    work = ray_training._work
-
-    def work_until_killed(job, events, endings):
-        from dermray.training import loop
-
-        save, loop.CHECKPOINT_SECONDS = loop.Loop._save, 0
-
-        def save_then_die(self):
-            save(self)
-            if self._state.step == 8:
-                os.kill(os.getpid(), signal.SIGKILL)
-
-        loop.Loop._save = save_then_die
-        work(job, events, endings)
-
-    monkeypatch.setattr(ray_training, "_work", work_until_killed)
-    resumed, expected = train(engine="ray"), train("whole")
-    assert "Resuming at step 8," in capsys.readouterr().err
-    assert head_weights(resumed) == pytest.approx(head_weights(expected), abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -361,16 +317,6 @@ def test_an_ensemble_averages_answers_and_joins_embeddings(train, tiny_model, tm
         dermray.ensemble([joined, tiny_model], tmp_path / "mixed")
 
 
-@pytest.mark.ray
-def test_two_ray_workers_learn_what_one_process_does(train):
-    # A transformer has no batch statistics, so the two runs differ only by rounding.
-    settings = {"backbone": "test_vit", "optimizer": "sgd", "learning_rate": 0.05}
-    settings["refit_head"] = False
-    alone, shared = train("one", **settings), train("two", engine="ray", workers=2, **settings)
-    difference = np.linalg.norm(head_weights(shared) - head_weights(alone))
-    assert difference < 0.05 * np.linalg.norm(head_weights(alone))
-
-
 @pytest.mark.parametrize(
     ("cluster", "asked", "expected"),
     [
@@ -387,3 +333,57 @@ def test_workers_are_sized_from_the_cluster(cluster, asked, expected, monkeypatc
     assert (plan.num_workers, plan.resources_per_worker["CPU"], plan.use_gpu) == expected
     with pytest.raises(dermray.UserError, match="Cannot start 99 workers"):
         ray_training.scaling_for(99)
+
+
+@pytest.mark.ray
+@pytest.mark.usefixtures("shared_ray")
+class TestOnRay:
+    def test_a_mistake_that_only_one_worker_meets_ends_the_run(self, train, monkeypatch):
+        from dermray.training import ray_training
+
+        work = ray_training._work
+
+        def work_with_a_full_disk(job, events, endings):
+            from dermray.training.loop import Loop
+
+            def resume(self):
+                if self.rank == 1:
+                    raise dermray.UserError("The disk is full.")
+
+            Loop._resume = resume
+            work(job, events, endings)
+
+        monkeypatch.setattr(ray_training, "_work", work_with_a_full_disk)
+        with pytest.raises(dermray.UserError, match=r"^The disk is full"):
+            train(engine="ray", workers=2)
+
+    def test_a_killed_worker_goes_on_from_its_checkpoint(self, train, monkeypatch, capsys):
+        from dermray.training import ray_training
+
+        work = ray_training._work
+
+        def work_until_killed(job, events, endings):
+            from dermray.training import loop
+
+            save, loop.CHECKPOINT_SECONDS = loop.Loop._save, 0
+
+            def save_then_die(self):
+                save(self)
+                if self._state.step == 8:
+                    os.kill(os.getpid(), signal.SIGKILL)
+
+            loop.Loop._save = save_then_die
+            work(job, events, endings)
+
+        monkeypatch.setattr(ray_training, "_work", work_until_killed)
+        resumed, expected = train(engine="ray"), train("whole")
+        assert "Resuming at step 8," in capsys.readouterr().err
+        assert head_weights(resumed) == pytest.approx(head_weights(expected), abs=1e-4)
+
+    def test_two_ray_workers_learn_what_one_process_does(self, train):
+        # A transformer has no batch statistics, so the two runs differ only by rounding.
+        settings = {"backbone": "test_vit", "optimizer": "sgd", "learning_rate": 0.05}
+        settings["refit_head"] = False
+        alone, shared = train("one", **settings), train("two", engine="ray", workers=2, **settings)
+        difference = np.linalg.norm(head_weights(shared) - head_weights(alone))
+        assert difference < 0.05 * np.linalg.norm(head_weights(alone))

@@ -8,6 +8,7 @@ from sklearn import metrics as sk
 
 import dermray
 from dermray import Tables, UserError
+from dermray.datasets.synthetic import draw_lesion
 from dermray.results import Results, open_results
 from tests.conftest import run_dermray
 from tests.pipelines import leaderboard
@@ -170,8 +171,8 @@ def test_a_trained_lesion_is_known_even_if_score_had_no_metadata(
 ):
     (tmp_path / "images").mkdir()
     rows = pd.read_parquet(tiny_results).groupby("split").head(2)
-    for path in rows["path"]:  # other bytes, so that their hashes are new to the model
-        (tmp_path / "images" / path).write_bytes((lesions / "images" / path).read_bytes() + b"\0")
+    for number, path in enumerate(rows["path"], 1000):  # pictures that are new to the model
+        draw_lesion("nevus", number).save(tmp_path / "images" / path)
     model = shutil.copytree(tiny_model, tmp_path / "model")
     dermray.score(tmp_path / "images", model, tmp_path / "results", views=1, precision="fp32")
     assert set(pd.read_parquet(tmp_path / "results")["split"]) == {"unseen"}
