@@ -35,7 +35,7 @@ def class_shares(examples: Examples, weights: np.ndarray) -> np.ndarray:
     """
     labelled = examples.labels != UNLABELLED
     overall = np.bincount(examples.labels[labelled], weights[labelled], len(examples.classes))
-    overall /= overall.sum() or 1
+    overall = overall / (overall.sum() or 1)
     # An image with a partial label counts towards its candidates, in their overall proportions.
     counts = _as_shares(examples.candidates * overall) * weights[:, None]
     names, collection = np.unique(examples.collections, return_inverse=True)
