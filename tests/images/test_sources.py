@@ -127,7 +127,7 @@ def test_sources_get_short_distinct_names(tmp_path):
 def test_dermrays_own_output_is_no_input_but_another_programs_folder_is(place):
     ours = {
         "_manifest.json": b'{"format": "dermray-results", "version": 1}',
-        "_heatmaps/a.png": b"",
+        "_heatmaps/a-0123456789ab.jpg": b"",
     }
     fill(place / "out", ours)
     fill(place, {"a/_manifest.json": b'{"n": 1}', "a/a.jpg": b"a", "b/_lock": b"", "b/b.jpg": b"b"})

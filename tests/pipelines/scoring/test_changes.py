@@ -3,6 +3,8 @@
 import os
 
 import pytest
+import torch
+from PIL import Image
 
 import dermray
 from tests.clinic import MODEL, Clinic, hash_of, photo
@@ -83,3 +85,16 @@ def test_a_touched_file_keeps_its_details(clinic):
 def test_metadata_that_the_model_cannot_use_is_counted(clinic, capsys):
     assert clinic.score("image,site\na,oral mucosa\nb,\n").unused == {"site": 1}
     assert "cannot use the site of 1 image" in capsys.readouterr().err
+
+
+def test_an_image_that_the_network_has_no_number_for_costs_only_its_own_row(clinic, monkeypatch):
+    def fail_on_a_plain_picture(layer, inputs, forward=torch.nn.Conv2d.forward):
+        is_plain = inputs.shape[1] == 3 and inputs.std(dim=(2, 3)).max() < 0.01
+        return forward(layer, inputs) * (torch.nan if is_plain else 1)
+
+    monkeypatch.setattr(torch.nn.Conv2d, "forward", fail_on_a_plain_picture)
+    Image.new("RGB", (24, 24), "white").save(clinic.photos / "plain.bmp")
+    clinic.put("c.bmp", 3)
+    summary = clinic.score()
+    assert (summary.scored, summary.errors) == (2, 1)
+    assert "no number" in clinic.rows("error")["plain.bmp"]
