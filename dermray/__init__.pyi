@@ -6,6 +6,7 @@ from .images.files import image_files as image_files
 from .images.sources import open_sources as open_sources
 from .model.explain import explain as explain
 from .model.heatmaps import Explanation as Explanation
+from .model.lesions import LesionPrediction as LesionPrediction
 from .model.prediction import Prediction as Prediction
 from .model.predictor import Predictor as Predictor
 from .model.predictor import load as load

@@ -2,13 +2,14 @@
 
 import asyncio
 from collections import Counter
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from fastapi import APIRouter, Depends, File, Request, Response
 from fastapi.security import HTTPBearer
 
 from dermray.errors import UserError
 from dermray.model.heatmaps import find_target, require_head
+from dermray.model.lesions import LesionPrediction, combine
 from dermray.model.predictor import parse_views
 from dermray.model.spec import sha256
 from dermray.serving import schemas
@@ -36,6 +37,15 @@ PROBLEMS = {
 _FOR_DIAGNOSIS = {"age", "sex", "site", "views"}
 _FOR_HEATMAP = _FOR_DIAGNOSIS | {"target"}
 _FOR_SEARCH = {"k", "where", "lesion_id", "patient_id"}
+_REPEATABLE = {"image", "where"}
+
+
+class _Lesion(NamedTuple):
+    """The answer for all of a request's photos, and the photo that counts most in it."""
+
+    prediction: LesionPrediction
+    leading: Answer
+    upload: bytes
 
 
 async def _service(request: Request) -> Service:
@@ -43,9 +53,11 @@ async def _service(request: Request) -> Service:
 
 
 async def _upload(request: Request, form: Annotated[schemas.Upload, File()]) -> schemas.Upload:
-    given = Counter(name for name, _ in (await request.form()).multi_items() if name != "where")
-    if repeated := [name for name, count in given.items() if count > 1]:
-        raise UserError(f"`{repeated[0]}` is given more than once. A request is for one photo.")
+    given = Counter(name for name, _ in (await request.form()).multi_items())
+    if repeated := [name for name, n in given.items() if n > 1 and name not in _REPEATABLE]:
+        raise UserError(f"`{repeated[0]}` is given more than once. A request is for one lesion.")
+    if len(form.image) > schemas.MAX_PHOTOS:
+        raise UserError(f"A request may hold at most {schemas.MAX_PHOTOS} photos of its lesion.")
     if misplaced := sorted(request.query_params.keys() & schemas.Upload.model_fields):
         raise UserError(f"`{misplaced[0]}` goes in the form (`curl -F`), not in the URL.")
     return form
@@ -66,17 +78,17 @@ router = APIRouter(
 
 @router.post("/classify")
 async def classify(form: Form, service: Served) -> schemas.Classification:
-    """The diagnosis and tags of one photo."""
+    """The diagnosis and tags of one lesion, from one photo or several."""
     require_head(service.spec)
-    answer = await service.answer(await _question(form, service))
-    return schemas.Classification(**_predicted(answer, form, _FOR_DIAGNOSIS))
+    lesion = await _ask(form, service, _settings(form, service))
+    return schemas.Classification(**_predicted(lesion, form, _FOR_DIAGNOSIS))
 
 
 @router.post("/embed")
 async def embed(form: Form, service: Served) -> schemas.Embedding:
     """The photo's features, the same as in batch results."""
-    answer = await service.answer(Question(await form.image.read(), views=1), is_diagnosis=False)
-    return schemas.Embedding(**_predicted(answer, form, set()))
+    lesion = await _ask(form, service, {"views": 1}, is_diagnosis=False)
+    return schemas.Embedding(**_predicted(lesion, form, set()))
 
 
 @router.post("/similar")
@@ -84,37 +96,36 @@ async def similar(form: Form, service: Served) -> schemas.Similar:
     """The index's most similar cases, with their recorded diagnoses."""
     if not service.has_index:
         raise UserError("This service has no index of cases. Start it with --index.")
-    question = Question(await form.image.read(), views=1)
-    answer = await service.answer(question, is_diagnosis=False)
-    found = await _found(form, question, answer, service)
+    lesion = await _ask(form, service, {"views": 1}, is_diagnosis=False)
+    found = await _found(form, lesion, service)
     if found["index"] is None:
         raise unavailable("The index cannot be used at present. The service's log says why.", 5)
-    return schemas.Similar(**_predicted(answer, form, _FOR_SEARCH), **found)
+    return schemas.Similar(**_predicted(lesion, form, _FOR_SEARCH), **found)
 
 
 @router.post("/explain", response_class=Response, responses={200: {"content": {"image/png": {}}}})
 async def explain(form: Form, service: Served) -> Response:
     """The heat map over the photo, as PNG. The header `Dermray-Unused` lists unused fields."""
     require_head(service.spec)
-    answer = await service.answer(await _question(form, service, "overlay"))
-    unused = ", ".join(_unused(answer, form, _FOR_HEATMAP))
+    lesion = await _ask(form, service, _settings(form, service, "overlay"))
+    unused = ", ".join(_unused(lesion, form, _FOR_HEATMAP))
     headers = {"Dermray-Unused": unused} if unused else None
-    return Response(answer.heatmap, media_type="image/png", headers=headers)
+    return Response(lesion.leading.heatmap, media_type="image/png", headers=headers)
 
 
 @router.post("/analyze")
 async def analyze(form: Form, service: Served) -> schemas.Analysis:
     """All of the above from one pass through the network. What the service lacks is left empty."""
-    question = await _question(form, service, "layers")
-    answer = await service.answer(question, is_diagnosis=service.spec.predicts)
-    found = await _found(form, question, answer, service)
+    settings = _settings(form, service, "layers")
+    lesion = await _ask(form, service, settings, is_diagnosis=service.spec.predicts)
+    found = await _found(form, lesion, service)
     used = _FOR_HEATMAP if service.spec.predicts else set()
     return schemas.Analysis(
-        **_predicted(answer, form, used | _FOR_SEARCH if found["index"] else used),
+        **_predicted(lesion, form, used | _FOR_SEARCH if found["index"] else used),
         **found,
-        target=answer.target,
-        heatmap=schemas.data_url("png", answer.heatmap),
-        photo=schemas.data_url("jpeg", answer.photo),
+        target=lesion.leading.target,
+        heatmap=schemas.data_url("png", lesion.leading.heatmap),
+        photo=schemas.data_url("jpeg", lesion.leading.photo),
     )
 
 
@@ -140,39 +151,51 @@ async def model(service: Served) -> schemas.ModelCard:
     )
 
 
-async def _question(
+def _settings(
     form: schemas.Upload, service: Service, drawing: Drawing = "nothing"
-) -> Question:
+) -> dict[str, Any]:
     """Mistakes in the form are found here, before the request takes a place in the queue."""
     patient = Patient.parse(form.age, form.sex, form.site)
     if form.target and drawing != "nothing":
         require_head(service.spec)
         find_target(service.spec, form.target)
     views = parse_views(form.views.strip() or "auto")
-    return Question(await form.image.read(), patient, views, form.target or None, drawing)
+    return {"patient": patient, "views": views, "target": form.target or None, "drawing": drawing}
 
 
-def _predicted(answer: Answer, form: schemas.Upload, used: set[str]) -> dict[str, Any]:
-    embedding, unused = answer.prediction.embedding.tolist(), _unused(answer, form, used)
-    return vars(answer.prediction) | {"embedding": embedding, "unused": unused}
+async def _ask(
+    form: schemas.Upload, service: Service, settings: dict[str, Any], is_diagnosis: bool = True
+) -> _Lesion:
+    questions = [Question(await image.read(), **settings) for image in form.image]
+    answers = await service.answer(questions, is_diagnosis)
+    prediction = combine([answer.prediction for answer in answers], service.spec)
+    return _Lesion(prediction, answers[prediction.leading], questions[prediction.leading].image)
 
 
-def _unused(answer: Answer, form: schemas.Upload, used: set[str]) -> list[str]:
+def _predicted(lesion: _Lesion, form: schemas.Upload, used: set[str]) -> dict[str, Any]:
+    prediction = lesion.prediction
+    weighted = zip(prediction.photos, prediction.weights, strict=True)
+    return vars(prediction) | {
+        "embedding": prediction.embedding.tolist(),
+        "unused": _unused(lesion, form, used),
+        "photos": [vars(photo) | {"weight": weight} for photo, weight in weighted],
+    }
+
+
+def _unused(lesion: _Lesion, form: schemas.Upload, used: set[str]) -> list[str]:
     """What was given, and either the route or the model has no use for."""
-    return [name for name in form.given() if name not in used or name in answer.prediction.unused]
+    return [name for name in form.given() if name not in used or name in lesion.prediction.unused]
 
 
-async def _found(
-    form: schemas.Upload, question: Question, answer: Answer, service: Service
-) -> dict[str, Any]:
+async def _found(form: schemas.Upload, lesion: _Lesion, service: Service) -> dict[str, Any]:
     def search(index: Index) -> dict[str, Any]:
         [neighbors] = index.search(
-            answer.prediction.embedding[None],
+            lesion.prediction.embedding[None],
             form.k,
             where=[condition for condition in form.where if condition],
             lesion_ids=[form.lesion_id],
             patient_ids=[form.patient_id],
-            sha256s=[sha256(question.image)],
+            sha256s=[sha256(lesion.upload)],
         )
         cases = [
             schemas.Case(

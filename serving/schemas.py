@@ -20,13 +20,20 @@ def data_url(kind: str, data: bytes | None) -> str | None:
 
 
 Word = Annotated[str, Field(max_length=200)]
+MAX_PHOTOS = 16
 _JPEG = "data:image/jpeg;base64,/9j/4AAQ..."
 
 
 class Upload(BaseModel, extra="forbid"):  # or a misspelt `age` would quietly change the answer
     """Every POST route takes this form, and lists the fields that it cannot use as `unused`."""
 
-    image: Annotated[UploadFile, _about("A JPEG, PNG, WebP, TIFF, BMP, HEIC or DICOM file.")]
+    image: Annotated[
+        list[UploadFile],
+        _about(
+            "A JPEG, PNG, WebP, TIFF, BMP, HEIC or DICOM file. "
+            f"Repeat it for up to {MAX_PHOTOS} photos of one lesion."
+        ),
+    ]
     age: Annotated[Word, _about("In years.", "60")] = ""
     sex: Annotated[Word, _about("male or female.", "female")] = ""
     site: Annotated[Word, _about("Where on the body.", "back")] = ""
@@ -89,10 +96,23 @@ def _part_of_prediction(*names: str) -> Any:
 _Identified: Any = _part_of_prediction("unused", "model")
 _Checked: Any = _part_of_prediction("unfamiliar", "unused", "model")
 _Whole: Any = _part_of_prediction(*(n for n in _TYPES if n not in ("embedding", "view_features")))
+_Summary: Any = _part_of_prediction(
+    "label", "confidence", "malignancy", "unfamiliar", "photo_type", "problems"
+)
+
+
+class Photo(_Summary):
+    weight: Annotated[float, _about("Its share of the lesion's answer.", 1.0)]
 
 
 class Classification(_Whole):
-    pass
+    photos: Annotated[
+        list[Photo],
+        _about(
+            "Each `image`'s own answer, in order. Fields that describe a single photo, such as "
+            "`outline`, are of the first with the greatest weight."
+        ),
+    ]
 
 
 class Embedding(_Identified):

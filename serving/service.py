@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Protocol
 
@@ -66,16 +66,25 @@ class Service:
         if not await asyncio.shield(self._ping):
             raise unavailable("The model is restarting.", 5)
 
-    async def answer(self, question: Question, is_diagnosis: bool = True) -> Answer:
+    async def answer(self, questions: Sequence[Question], is_diagnosis: bool) -> list[Answer]:
+        """A lesion's photos take one place in the queue, so that all are admitted or none."""
         started = time.perf_counter()
-        views = self.spec.typical_views if question.views == "auto" else question.views
+        views = sum(self.spec.typical_views if q.views == "auto" else q.views for q in questions)
+        answers = []
         with self.backlog.place(views):
-            answer = await self._ask(question)
+            replies = await asyncio.gather(*map(self._ask, questions), return_exceptions=True)
+            for number, reply in enumerate(replies, 1):
+                if isinstance(reply, UserError) and len(replies) > 1:
+                    raise type(reply)(f"image {number} of {len(replies)}: {reply}")
+                if isinstance(reply, BaseException):
+                    raise reply
+                answers.append(reply)
         # On a cluster each new replica opens the model by its name, which may have been reused.
-        if answer.prediction.model != self._fingerprint:
+        if any(answer.prediction.model != self._fingerprint for answer in answers):
             raise HTTPException(500, "The model's folder has changed. Deploy the service again.")
-        self.metrics.count_answer(answer, time.perf_counter() - started, is_diagnosis)
-        return answer
+        for answer in answers:
+            self.metrics.count_answer(answer, time.perf_counter() - started, is_diagnosis)
+        return answers
 
     async def current_index(self) -> Index | None:
         """The latest commit, so that an erased case is gone from the very next request.

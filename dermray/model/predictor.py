@@ -18,6 +18,7 @@ from dermray.images.decoding import Photo, from_image
 from dermray.model.color_constancy import NO_GAINS, shades_of_gray
 from dermray.model.folder import Model, ModelSource, open_model
 from dermray.model.head import activate, linear, unpack_head
+from dermray.model.lesions import LesionPrediction, combine, tags_on
 from dermray.model.novelty import UNFAMILIAR, unit_length
 from dermray.model.outline import Outline, lesion_logits, may_go_on, trace
 from dermray.model.prediction import Prediction, ViewFeatures
@@ -32,7 +33,6 @@ from dermray.model.runtimes import (
 )
 from dermray.model.runtimes.features import Features
 from dermray.model.stopping import is_settled
-from dermray.model.thresholds import tag_thresholds
 from dermray.model.views import FULL_VIEWS, MAX_VIEWS, View, decoding_side
 from dermray.storage.locations import Location
 from dermray.vocabulary.patient import Patient
@@ -126,6 +126,15 @@ class Predictor:
             return list(
                 pool.map(lambda one, about: self.predict(one, about, views=views), images, metadata)
             )
+
+    def predict_lesion(
+        self, images: Iterable[ImageInput], metadata: PatientInput = None, *, views: Views = "auto"
+    ) -> LesionPrediction:
+        """One answer from several photos of a lesion. It holds each photo's own answer too."""
+        given: Any = [images] if _is_one_image(images) else images
+        if not (photos := self.predict(list(given), metadata, views=views)):
+            raise UserError("A lesion needs at least one photo.")
+        return combine(photos, self.spec)
 
     def open(self, image: ImageInput) -> Photo:
         """Decode an image at the size that this model needs."""
@@ -235,8 +244,7 @@ class Predictor:
         probabilities = dict(zip(spec.classes, mean.tolist(), strict=False))
         label = max(probabilities, key=probabilities.__getitem__, default=None)
         confidences = mean[len(spec.classes) :]
-        rule = spec.tag_threshold
-        limits = tag_thresholds(confidences, rule) if rule else np.zeros(0)
+        on = tags_on(confidences, spec)
         distances = [float(f(e)) for f, e in zip(self._novelties, embeddings, strict=False)]
         novelty = sum(distances) / len(distances) if distances else None
         photo_type = self._photo_type(embeddings[0], novelty)
@@ -250,7 +258,7 @@ class Predictor:
             confidence=None if label is None else probabilities[label],
             probabilities=probabilities,
             malignancy=malignancy,
-            tags=[spec.tags[i] for i in np.argsort(-confidences) if confidences[i] > limits[i]],
+            tags=[spec.tags[i] for i in np.argsort(-confidences) if on[i]],
             tag_confidences=dict(zip(spec.tags, confidences.tolist(), strict=True)),
             embedding=np.concatenate(embeddings),
             novelty=novelty,

@@ -31,7 +31,8 @@ class Client:
         return self.session.get(self.url + path, headers=headers, timeout=90)
 
     def post(self, route, image=BLUE, headers=None, **fields):
-        files = {"image": ("photo.png", image)}
+        images = image if isinstance(image, list) else [image]
+        files = [("image", ("photo.png", each)) for each in images]
         url = f"{self.url}/v1/{route}"
         return self.session.post(url, fields, files=files, headers=headers, timeout=120)
 

@@ -31,13 +31,25 @@ def test_classify_and_embed_give_the_predictors_answer(client, predictor):
     assert client.post("embed").json()["embedding"] == pytest.approx(expected.embedding, abs=1e-5)
 
 
+def test_several_images_are_one_lesion_with_the_predictors_answer(client, predictor):
+    photos = [encoded(Image.new("RGB", (300, 200), (40, 20, 20))), GREEN, BLUE]
+    expected = predictor.predict_lesion(photos, {"age": 60}, views=2)
+    for route in ("classify", "analyze"):
+        reply = client.post(route, photos, age=60, views=2).json()
+        assert reply["probabilities"] == pytest.approx(expected.probabilities, abs=1e-5)
+        assert [photo["weight"] for photo in reply["photos"]] == pytest.approx(expected.weights)
+        assert [photo["label"] for photo in reply["photos"][1:]] == [MARKUP, "mel"]
+        assert (reply["photos"][0]["problems"], reply["views"]) == (["too dark"], 6)
+        assert reply["width"] != 300  # the dark photo does not lead
+
+
 def test_classify_gives_every_field_of_a_prediction(client, predictor):
     dark = encoded(Image.new("RGB", (300, 200), (40, 20, 20)))
     expected, reply = (
         predictor.predict(dark, views=1),
         client.post("classify", dark, views=1).json(),
     )
-    assert reply.keys() == vars(expected).keys() - {"embedding", "view_features"}
+    assert reply.keys() ^ vars(expected).keys() == {"photos", "embedding", "view_features"}
     assert (reply["problems"], reply["width"], reply["height"]) == (["too dark"], 300, 200)
 
 
@@ -132,6 +144,8 @@ def test_pictures_come_back_upright_and_without_exif(client):
         ("similar", {"k": 1001}, 422, "1000"),
         ("similar", {"where": "colour=red"}, 422, "Cannot filter on 'colour'"),
         ("classify", {"image": b""}, 422, "empty"),
+        ("classify", {"image": [BLUE, b"%PDF-1.7 and so on"]}, 415, "image 2 of 2: "),
+        ("classify", {"image": [BLUE] * 17}, 422, "at most 16 photos"),
         ("classify", {"image": BLUE[:200]}, 422, "truncated"),
         ("classify", {"image": b"%PDF-1.7 and so on"}, 415, "not a JPEG"),
         ("classify", {"image": b"GIF89a\x60\xea\x60\xea\0\0\0,\0\0\0\0\1\0\1\0\0\2"}, 413, "mega"),
