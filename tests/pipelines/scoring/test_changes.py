@@ -89,8 +89,10 @@ def test_metadata_that_the_model_cannot_use_is_counted(clinic, capsys):
 
 def test_an_image_that_the_network_has_no_number_for_costs_only_its_own_row(clinic, monkeypatch):
     def fail_on_a_plain_picture(layer, inputs, forward=torch.nn.Conv2d.forward):
-        is_plain = inputs.shape[1] == 3 and inputs.std(dim=(2, 3)).max() < 0.01
-        return forward(layer, inputs) * (torch.nan if is_plain else 1)
+        outputs = forward(layer, inputs)
+        if inputs.shape[1] == 3:
+            outputs[inputs.std(dim=(2, 3)).amax(1) < 0.01] = torch.nan
+        return outputs
 
     monkeypatch.setattr(torch.nn.Conv2d, "forward", fail_on_a_plain_picture)
     Image.new("RGB", (24, 24), "white").save(clinic.photos / "plain.bmp")
