@@ -2,10 +2,11 @@
 
     python example.py photo.jpg --age 60 --sex female --site face
 
-Photos must be 8-bit sRGB. This is for research, and is not a medical device.
+This is for research, and is not a medical device.
 """
 
 import argparse
+import io
 import json
 import os
 from functools import cache
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 
 Json = dict[str, Any]
 Size = tuple[int, int]
@@ -30,13 +31,18 @@ def load() -> tuple[Any, Json]:
 
 
 def read(path: str, side: int) -> tuple[Image.Image, Size]:
-    """The upright photo, shrunk by a whole factor to no less than `side`, and its full size."""
+    """The upright sRGB photo, shrunk by a whole factor to no less than `side`, and its full size."""
     with Image.open(path) as file:
+        if file.mode != "RGB":
+            raise ValueError(f"{path} has the mode {file.mode}. Give an 8-bit RGB photo.")
         size = file.size[::-1] if file.getexif().get(0x0112, 1) in (5, 6, 7, 8) else file.size
         if file.format in ("JPEG", "MPO"):
             file.draft(None, (side, side))
-        photo = file.convert("RGB").reduce(max(1, min(file.size) // side))
-    return ImageOps.exif_transpose(photo), size
+        photo = ImageOps.exif_transpose(file.reduce(max(1, min(file.size) // side)))
+    if profile := photo.info.get("icc_profile"):  # a phone's is often Display P3
+        srgb = ImageCms.createProfile("sRGB")
+        ImageCms.profileToProfile(photo, io.BytesIO(profile), srgb, inPlace=True)
+    return photo, size
 
 
 def shades_of_gray(photo: Image.Image) -> tuple[Image.Image, np.ndarray]:

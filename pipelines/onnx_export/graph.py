@@ -86,7 +86,7 @@ def onnx_graph(model: Model) -> bytes:
             f"The model's weights take {size / 1e9:.1f} GB, and an ONNX file holds 2 GB at most. "
             "Export a smaller model, or an ensemble with fewer members."
         )
-    examples = {}
+    examples: dict[str, Tensor] = {}
     for index, member in enumerate(spec.members):
         side = member.backbone.image_size
         blanks = {

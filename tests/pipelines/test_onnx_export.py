@@ -15,18 +15,19 @@ from dermray.model.spec import Calibration, Member, ModelSpec
 from dermray.model.views import standard_views
 from dermray.model.weights import pack
 from dermray.storage.locations import Location
+from tests.images.test_decoding import linear_profile
 
 PATIENTS = [{}, {"age": 60, "sex": "female", "site": "nose"}, {"age": 4.5, "site": "chest"}]
 
 
 @pytest.fixture(scope="module")
 def photos(lesions, tmp_path_factory):
-    """A small photo, a large one that is stored on its side, and a large PNG."""
+    """A small photo, a large one that is stored on its side, and a PNG with a profile."""
     folder, (small, first, second, *_) = tmp_path_factory.mktemp("p"), sorted(lesions.glob("*/*"))
     exif = Image.Exif()
     exif[0x0112] = 6
     Image.open(first).resize((1201, 803)).save(folder / "turned.jpg", exif=exif)
-    Image.open(second).resize((701, 403)).save(folder / "large.png")
+    Image.open(second).resize((701, 403)).save(folder / "large.png", icc_profile=linear_profile())
     return [small, folder / "turned.jpg", folder / "large.png"]
 
 
