@@ -1,7 +1,7 @@
 """Torch tensors as pictures. Only a caller who has imported torch can have one."""
 
 import sys
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,12 +9,14 @@ from dermray.errors import ImageError
 from dermray.images.limits import check_pixels
 
 if TYPE_CHECKING:
+    from typing import TypeIs
+
     from torch import Tensor
 
 _ROUNDING = 0.5 / 255  # resampling in floats can leave white a hair above 1
 
 
-def is_tensor(image: object) -> "TypeGuard[Tensor]":
+def is_tensor(image: object) -> "TypeIs[Tensor]":
     return isinstance(image, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 

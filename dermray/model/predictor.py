@@ -6,7 +6,7 @@ from collections.abc import Container, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 from PIL import Image
@@ -15,6 +15,7 @@ from dermray.console import say
 from dermray.errors import ImageError, UserError
 from dermray.images.decoders import Decoders
 from dermray.images.decoding import Photo, from_image
+from dermray.images.tensors import is_tensor, tensor_pixels
 from dermray.model.color_constancy import NO_GAINS, shades_of_gray
 from dermray.model.folder import Model, ModelSource, open_model
 from dermray.model.head import activate, linear, unpack_head
@@ -37,8 +38,11 @@ from dermray.model.views import FULL_VIEWS, MAX_VIEWS, View, decoding_side
 from dermray.storage.locations import Location
 from dermray.vocabulary.patient import Patient
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 Views = int | Literal["auto"]
-ImageInput = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
+type ImageInput = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | Tensor
 PatientInput = Patient | Mapping[str, Any] | None
 
 _OUTLINE_VIEWS = 2  # the centre view, and then the whole photo
@@ -112,7 +116,8 @@ class Predictor:
     def predict(self, images: Any, metadata: Any = None, *, views: Views = "auto") -> Any:
         """The prediction for one image, or a list of them for several.
 
-        An image is a path, a file's bytes, a Pillow image or a uint8 array (height, width, 3).
+        An image is a path, a file's bytes, a Pillow image, a uint8 array (height, width, 3), or a
+        tensor with its three colours first or last, of uint8 or of floats from 0 to 1.
         `metadata` is like `{"age": 60, "sex": "F", "site": "back"}`, or a list with one an image.
         """
         if _is_one_image(images):
@@ -138,6 +143,8 @@ class Predictor:
 
     def open(self, image: ImageInput) -> Photo:
         """Decode an image at the size that this model needs."""
+        if is_tensor(image):
+            image = tensor_pixels(image)
         if isinstance(image, np.ndarray):
             if image.dtype != np.uint8:
                 raise ImageError(f"An image array must hold uint8, not {image.dtype}.")
@@ -276,6 +283,8 @@ class Predictor:
 
 
 def _is_one_image(images: object) -> bool:
+    if is_tensor(images):
+        return images.ndim != 4
     if isinstance(images, np.ndarray):
         return images.ndim in (2, 3)
     return isinstance(images, str | os.PathLike | bytes | Image.Image)
