@@ -31,7 +31,7 @@ def load() -> tuple[Any, Json]:
 
 
 def read(path: str, side: int) -> tuple[Image.Image, Size]:
-    """The upright sRGB photo, shrunk by a whole factor to no less than `side`, and its full size."""
+    """The upright sRGB photo, shrunk by a whole factor to `side` or more, and its full size."""
     with Image.open(path) as file:
         if file.mode != "RGB":
             raise ValueError(f"{path} has the mode {file.mode}. Give an 8-bit RGB photo.")
