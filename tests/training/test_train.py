@@ -76,6 +76,7 @@ def test_each_papers_recipe_runs_with_its_own_network(tmp_path, recipe):
         "image_size": 64,
         "folds": None,
         "min_class_images": 1,
+        "min_tag_images": 1,
     }
     settings |= {"validation": 0.1, "test": 0.1}
     model = dermray.train(
