@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from dermray.vocabulary import folded, words
-from dermray.vocabulary.diagnosis_parts import DIAGNOSES, parts_of
+from dermray.vocabulary.diagnosis_parts import DIAGNOSES, is_in_doubt, parts_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -58,12 +58,14 @@ def _meaning_of_term(term: str) -> _Meaning:
 
 def _meaning_of_levels(label: str) -> _Meaning | None:
     """The ISIC Archive's whole path, such as `Benign::Cysts::Milium`."""
-    first, *levels = re.split("::?", label)
+    first, *levels = re.split("::|:(?! )", label)
     if not levels or DIAGNOSES.find(first) not in (*_VERDICTS.values(), "Indeterminate"):
         return None
-    verdict = is_malignant(first)
+    is_doubted = any(is_in_doubt(level) and not is_standard(level) for level in levels)
+    if is_doubted or {True, False} <= set(map(is_malignant, [first, *levels])):
+        return _Meaning((plain_name(label),))
     for level in reversed(levels):
-        if is_standard(level) and verdict in (None, is_malignant(level)):
+        if is_standard(level) and is_malignant(first) in (None, is_malignant(level)):
             found = _meaning(level)
             own = () if level == levels[-1] else (plain_name(label),)
             return found._replace(lineage=own + found.lineage)

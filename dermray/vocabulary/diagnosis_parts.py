@@ -18,8 +18,9 @@ _Name = tuple[Counter[str], str]  # its stems, and the term that it stands for
 _MOST_WORDS = 24
 _MOST_TERMS = 3
 _WORDS = load("qualifiers")["diagnoses"]
-_DOUBT, _DETAIL, _ORIGIN = (
-    re.compile("|".join(_WORDS[kind])) for kind in ("doubts", "details", "origins")
+_SIGN, _DOUBT, _DETAIL, _ORIGIN, _ATYPIA = (
+    re.compile("|".join(_WORDS[kind]))
+    for kind in ("signs", "doubts", "details", "origins", "atypia")
 )
 
 
@@ -37,12 +38,17 @@ class Parts(NamedTuple):
     needs_cancer: bool = False  # whether the rest is true only of a malignant term
 
 
+def is_in_doubt(label: str) -> bool:
+    text = folded(label).replace("_", " ").strip()
+    return bool(_SIGN.search(text) or _DOUBT.search(_DETAIL.sub(" ", text)))
+
+
 def parts_of(label: str) -> Parts | None:
     """The reading with the fewest terms, or None where a word is unknown or casts doubt."""
     text = folded(label).replace("_", " ").strip()
     if term := DIAGNOSES.find(label):
-        return None if re.search(r"\?|\(-\)|-$", text) else Parts((term,))
-    if _DOUBT.search(text):
+        return None if _SIGN.search(text) else Parts((term,))
+    if is_in_doubt(label):
         return None
     text, details = _DETAIL.subn(" ", text)
     text, origins = _ORIGIN.subn(" ", text)
@@ -55,7 +61,7 @@ def parts_of(label: str) -> Parts | None:
             unexplained = _without_phrases(rest, "subtypes")
             if not _without_phrases(rest, "malignant_subtypes", "subtypes"):
                 qualifiers = tuple(sorted(rest.elements()))
-                needs_cancer = bool(unexplained or origins)
+                needs_cancer = bool(unexplained or origins or _ATYPIA.search(text))
                 return Parts(terms, qualifiers, bool(details or origins), needs_cancer)
     return None
 

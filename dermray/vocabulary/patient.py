@@ -75,12 +75,23 @@ def parse_sex(value: object) -> str | None:
 def parse_site(value: object) -> str | None:
     if not (text := _text(value)):
         return None
+    if site := _site_named(text):
+        return site
+    # A region with its parts, as in `Head and neck::Head::Face` or `face (left cheek)`.
+    levels = [_site_named(part) for part in re.split(r"[:,(>]", text) if _site_key(part)]
+    for site in filter(None, levels):
+        if set(levels) <= set(site_lineage(site)):
+            return site
+    raise UserError(f"The site {str(value)!r} is not understood. {suggestion(text, SITES)}")
+
+
+def _site_named(text: str) -> str | None:
     left = words(text)
     for positions in [(), *_SITE_WORDS["positions"]]:  # a finer site falls back to its region
         left = [word for word in left if word not in positions]
         if site := _SITES.find(" ".join(left)):
             return site
-    raise UserError(f"The site {str(value)!r} is not understood. {suggestion(text, SITES)}")
+    return None
 
 
 def site_names() -> list[str]:

@@ -68,6 +68,8 @@ BY_PARTS = {
         *["melanoma-acral-lentiginous", "nodular-melanoma-(nm)", "malignant- melanoma", "2. mel"],
         *["Melanoma Invasive, Arising in a congenital nevus", "Melanoma Invasive, Blue nevus-like"],
         *["lentigo maligna melanoma in situ", "Melanomas, Clark level IV", "spitzoid melanoma"],
+        *["MM in situ", "melanoma, no ulceration", "melanoma (Breslow 0.8)", "SK-like melanoma"],
+        *["nevus-associated melanoma", "melanoma ex nevus", "Melanoma, invasive (Clark III)"],
         "Malignant::Malignant melanocytic proliferations (Melanoma)::Melanoma in situ",
     ],
     "nv": [
@@ -116,11 +118,21 @@ def test_a_diagnosis_is_understood_by_its_parts(name):
         *["malignant blue nevus", "benign melanoma", "invasive nevus", "premalignant", "AIMP"],
         *["nevus associated with melanoma", "Benign::Melanoma", "atypical Spitz nevus"],
         *["benign or malignant", "melanoma arising in a nevus, ruled out", "pseudomelanoma"],
+        *["!melanoma", "-melanoma", "melanoma [-]", "melanoma (+/-)", "≠ melanoma", "CA"],
+        *["melanoma arising in a nevus: negative", "melanoma, resembling nevus but benign"],
+        *["Benign: nevus: melanoma", "Benign::Nevus::Melanoma", "Malignant::Melanoma::ruled out"],
+        *["Indeterminate: nevus", "nevus, congenital, by history, with melanoma"],
+        *["SK with severe dysplasia", "bowenoid wart", "Spitz nevus with atypia", "nevus in situ"],
     ],
 )
 def test_nothing_is_guessed_across_benign_and_malignant(label):
     assert is_malignant(label) is None
     assert mapped([label], [*HAM10000, "benign", "malignant"]) == ["-"]
+
+
+def test_the_archives_paths_may_hold_a_word_of_doubt_in_a_standard_name():
+    path = "Benign:Flat melanotic pigmentations - not melanocytic nevus:Ephelis"
+    assert (display_name(path), is_malignant(path)) == ("Ephelis", False)
 
 
 def test_several_diagnoses_of_one_verdict_have_that_verdict():

@@ -85,3 +85,10 @@ def test_what_the_predictor_needs_costs_no_pandas():
         "diagnoses.is_malignant('mel'); sys.exit('pandas' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_region_with_its_parts_is_the_finest_of_them():
+    written = ["Head and neck::Head::Face", "face (left cheek)", "Torso Front Top Half"]
+    assert [Patient.parse(site=site).site for site in written] == ["face", "face", "anterior torso"]
+    with pytest.raises(UserError, match="not understood"):
+        Patient.parse(site="back, left arm")
