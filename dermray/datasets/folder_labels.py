@@ -1,7 +1,7 @@
 """Labels from one folder for each class."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import lru_cache
 
 import pandas as pd
@@ -16,6 +16,7 @@ _WRAPPER = re.compile(
     r"(images?|imgs?|photos|unlabell?ed)$|(^|.* )(part|batch|shard|chunk) ?\d+$|.*\b\d+ of \d+$"
 )
 _NUMBERED_SHARD = re.compile(r"(^|[-_])\d{4,}\.(tar|parquet)$")  # `skin-000012.tar`
+_JOINT = re.compile(r"(?<=[a-z0-9])(?=Train|Test|Val)|(?i:(?<=train)|(?<=test)|(?<=val))(?=\d)")
 _FILLER = re.compile(r"v?\d+|of|set|data|split|input|images?|imgs?|part|batch|shard")
 _ARCHIVE = re.compile(rf"({'|'.join(map(re.escape, SUFFIXES))})(?=/|$)", re.IGNORECASE)
 
@@ -48,17 +49,24 @@ def _take_splits(paths: list[list[str]]) -> tuple[list[str | None], list[list[st
 
     A longer name, such as `skin_train`, gives a split only beside a folder that names another.
     So `patch test` stays a class, and `mel_train` beside `mel_test` is the class `mel`.
+    Where each split has one folder, as `train_sep` has beside `valid`, those name no class.
     """
     siblings = defaultdict(set)
     for path in paths:
         for depth, folder in enumerate(path):
-            siblings[tuple(path[:depth])].add(_split_and_rest(folder)[0])
+            siblings[tuple(path[:depth])].add(_split_and_rest(folder))
+    rivals = {
+        parent: Counter(split for split, _ in folders if split)
+        for parent, folders in siblings.items()
+    }
     splits, names = [], []
     for path in paths:
         innermost, kept = None, []
         for depth, folder in enumerate(path):
             split, rest = _split_and_rest(folder)
-            counts = split and (not rest or len(siblings[tuple(path[:depth])] - {None}) > 1)
+            beside = rivals[tuple(path[:depth])]
+            counts = split and (not rest or len(beside) > 1)
+            rest = rest if beside.total() > len(beside) or is_standard(rest) else ""
             innermost = split if counts else innermost
             name = rest if counts else _ARCHIVE.sub("", folder)
             kept.append("" if _NUMBERED_SHARD.search(folder) else name)
@@ -73,7 +81,7 @@ def _split_and_rest(folder: str) -> tuple[str | None, str]:
     name = _ARCHIVE.sub("", folder)
     if split := next(filter(None, map(split_named, reversed(name.split("/")))), None):
         return split, ""
-    tokens = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z0-9])(?=Train|Test|Val)", " ", name))
+    tokens = re.findall(r"[^\W_]+", _JOINT.sub(" ", name))
     named = {split for token in tokens if (split := split_named(token))}
     if len(named) != 1:  # `train_test_split` is neither
         return None, name

@@ -35,7 +35,7 @@ _NOT_IMAGES = re.compile(
     |(^|/)((licen[cs]e|readme|copying|notice|attribution)[^./]*|dicomdir|_success|_lock|icon\r)$
     |\.(csv|tsv|xls[xm]?|ods|cls|txt|md|rst|rtf|pdf|docx?|pptx?|html?|xml|xmp|aae|jsonl?|ya?ml
        |toml|ini|cfg|log|db|sqlite|lnk|url|py|ipynb|r|sh|md5|sha256|npy|npz|pkl|pt|pth|ckpt
-       |safetensors|onnx|faiss|prom|mov|mp4|avi|tmp|part|crdownload)$""",
+       |tab|ndjson|manifest|safetensors|onnx|faiss|prom|mov|mp4|avi|tmp|part|crdownload)$""",
     re.IGNORECASE | re.VERBOSE,
 )
 # A DICOM UID's last number is no extension. `#2` tells members of one name apart.

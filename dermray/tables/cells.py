@@ -70,7 +70,10 @@ def one_value(text: str) -> str | None:
     items = list_items(text)
     if items is None and text.startswith("{"):
         try:
-            weights = {str(name): float(w) for name, w in ast.literal_eval(text).items()}
+            fields = ast.literal_eval(text)
+            if len(fields) == 1 and isinstance(only := next(iter(fields.values())), str):
+                return None if is_unknown(only) else only  # VIA's `{"diagnosis": "nevus"}`
+            weights = {str(name): float(w) for name, w in fields.items()}
         except (*_NO_LITERAL, AttributeError):
             return text
         items = [name for name, weight in weights.items() if weight == max(weights.values())]

@@ -13,6 +13,7 @@ from dermray.tables.flags import Flags, may_be_finding, one_hot_columns, tag_col
 from dermray.tables.headers import numbered_columns
 from dermray.vocabulary import load, name_key
 from dermray.vocabulary.diagnoses import is_standard
+from dermray.vocabulary.isic_ids import isic_id
 
 _NAMES = load("columns")
 _MOST_SHOWN = 10  # columns of one role
@@ -90,6 +91,8 @@ def find_layout(
                     f"{name} has no column that is clearly the diagnosis. Name it with --column "
                     f"label=NAME, or one-hot columns with label=A,B. It has: {listed(table)}."
                 )
+    if found.get("malignant") == [] and _is_isic_verdict(free, found.get("label", []), has_header):
+        found["malignant"], found["label"] = found["label"], []
     if found.get("tags") == [] and "tags" in kinds:
         flags.check_clean(name, "tags")
         found["tags"] = tag_columns(_without(flags.clean, found), name)
@@ -140,10 +143,17 @@ def _roles_by_name(
     if found.get("malignant") and not settled.get("label") and _is_vague(found, "label"):
         # ISIC 2020's `target` repeats `benign_malignant`.
         found["label"] = [c for c in found["label"] if c not in Flags(free[[c]]).clean]
-    if found.get("malignant") and set(found["malignant"]) <= set(found.get("label", ())):
+    if _has_tier(found, "malignant", slice(1, None)):
         # ISIC 2024's `target` settles the rows whose first level is `Indeterminate`.
         found["malignant"] += list(Flags(free[columns_named(free, "target")]).clean)
     return found
+
+
+def _is_isic_verdict(free: pd.DataFrame, label: list[str], has_header: bool) -> bool:
+    """ISIC's challenges write malignancy as 0 or 1, under `target` or under no name at all."""
+    if len(label) != 1 or label[0] not in free or (has_header and name_key(label[0]) != "target"):
+        return False
+    return any(map(isic_id, free.iloc[0].dropna())) and label[0] in Flags(free[label]).clean
 
 
 def _recognised(table: pd.DataFrame, role: str, name: str) -> list[str]:

@@ -9,9 +9,16 @@ import pyarrow as pa
 from pyarrow import csv
 
 from dermray.errors import UserError
-from dermray.tables.headers import HEADER_WITHIN_ROWS, find_header, known_names, top_row
+from dermray.tables.headers import (
+    HEADER_WITHIN_ROWS,
+    IMAGE_SUFFIX,
+    find_header,
+    known_names,
+    top_row,
+)
 
 _SAMPLE_CHARACTERS = 200_000
+_NAME_AND_CLASS = re.compile(rf"\S+{IMAGE_SUFFIX} \S+[\r\n]", re.IGNORECASE)  # `a/1.jpg 0`
 _BLOCK_BYTES = 1 << 22
 CODED_TEXT = pa.dictionary(pa.int32(), pa.large_string())
 
@@ -21,7 +28,8 @@ def read_delimited(text: str, name: str) -> tuple[list[str], list[pa.ChunkedArra
     if not text.strip():
         return [], [], 1
     sample = "".join(text[:_SAMPLE_CHARACTERS].splitlines(keepends=True)[: 4 * HEADER_WITHIN_ROWS])
-    delimiters = [sign for sign in ",;\t|" if sign in sample] or [","]
+    delimiters = [sign for sign in ",;\t|" if sign in sample]
+    delimiters = delimiters or [" " if _NAME_AND_CLASS.match(sample) else ","]
     delimiter, rows = max(((d, _first_rows(sample, d)) for d in delimiters), key=_evenness)
     names, start = find_header(rows)
     if not names:

@@ -24,7 +24,12 @@ def find_image_columns(records: Records, files: pd.DataFrame) -> None:
     free = [column for column in rows if column not in taken]
     numbers = _sample(rows[roles["image"][0]]) if "image" in roles else None
     if numbers is not None and not numbers.str.isdigit().all():
-        roles["image"] += [column for column in free if _are_numbered(column, roles["image"][0])]
+        first = roles["image"][0]
+        roles["image"] += [
+            column
+            for column in free
+            if _are_numbered(column, first) or _holds_other_photos(rows[[first, column]], files)
+        ]
         return
     known = file_stems(files["path"])
     found = []
@@ -57,6 +62,9 @@ def _names_in(cells: pd.Series) -> pd.Series:
     if (names.str.startswith("[") & names.str.endswith("]")).any():
         lists = names.map(lambda text: [text] if (items := list_items(text)) is None else items)
         return lists.explode().dropna().astype("str")
+    if names.str.contains("[,;|]").any():  # `a.jpg; b.jpg`
+        lines = names.str.replace(rf"(?i)({IMAGE_SUFFIX}) *[,;|] *", "\\1\n", regex=True)
+        return lines.str.strip().str.split("\n").explode().astype("str")
     return names
 
 
@@ -69,6 +77,17 @@ def _sample(cells: pd.Series) -> pd.Series:
 def _are_numbered(column: str, other: str) -> bool:
     """As `image_2` is beside `image`."""
     return re.sub(r"\d", "", name_key(column)) == name_key(other)
+
+
+def _holds_other_photos(columns: pd.DataFrame, files: pd.DataFrame) -> bool:
+    """Whether the second column names further images, as `dermoscopy` does beside `image`."""
+    others = _sample(columns.iloc[:, 1])
+    if others.empty or not others.str.contains(f"{IMAGE_SUFFIX}$", case=False).all():
+        return False
+    stems = file_stems(others)
+    if stems.isin(file_stems(_names_in(columns.iloc[:, 0]))).any():
+        return False
+    return _are_photos_of_one_lesion(columns) and bool(file_stems(files["path"]).isin(stems).any())
 
 
 def _are_photos_of_one_lesion(columns: pd.DataFrame) -> bool:

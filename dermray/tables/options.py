@@ -9,7 +9,8 @@ from dermray.vocabulary import load
 
 TablePath = str | PathLike[str]
 KINDS = ("labels", "tags", "metadata")
-TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".xlsm", ".xls")
+_TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson")
+TABLE_SUFFIXES = (*_TEXT_SUFFIXES, ".parquet", ".xlsx", ".xlsm", ".xls")
 
 
 @dataclass(frozen=True)

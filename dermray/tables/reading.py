@@ -1,7 +1,6 @@
 """A table as people save it, read into named columns of text."""
 
 import io
-import json
 import posixpath
 import re
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ from dermray.errors import UserError
 from dermray.storage.locations import Location
 from dermray.tables.delimited import CODED_TEXT, read_delimited
 from dermray.tables.headers import SPACES, find_header, known_names, top_row
+from dermray.tables.hugging_face import class_names
 from dermray.tables.json_rows import read_json
 from dermray.tables.options import TABLE_SUFFIXES, TablePath
 
@@ -99,7 +99,7 @@ def _read_parquet(file: Location) -> pd.DataFrame:
             stored = parquet.read(list(wanted.values()), use_threads=False).flatten()
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"{file} is a damaged Parquet file ({error}). Save it again.") from error
-    classes = _class_names(parquet.schema_arrow)
+    classes = class_names(parquet.schema_arrow)
     columns = [_as_text(stored[part], classes.get(name)) for name, part in wanted.items()]
     return _named(list(wanted), columns, 1, file)
 
@@ -116,18 +116,15 @@ def _text_part(field: pa.Field) -> str | None:
     return None if pa.types.is_nested(kind) or "binary" in str(kind) else field.name
 
 
-def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
-    """Hugging Face stores a class as its number, and the names beside the table."""
-    info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
-    features = info.get("features", {}).items()
-    return {name: f["names"] for name, f in features if isinstance(f, dict) and "names" in f}
-
-
 def _as_text(column: pa.ChunkedArray, classes: list[str] | None) -> pa.ChunkedArray:
     if classes and pa.types.is_integer(column.type):
         return pa.array(classes).take(pc.index_in(column, pa.array(range(len(classes)))))
     if not pa.types.is_nested(column.type):
         return column.cast(pa.large_string())
+    if classes:
+        lists = column.combine_chunks()
+        names = _as_text(lists.values, classes)
+        column = type(lists).from_arrays(lists.offsets, names, mask=lists.is_null())
     items = pc.binary_join(column.cast(pa.list_(pa.string())), '", "')
     return pc.if_else(pc.equal(items, ""), "[]", pc.binary_join_element_wise('["', items, '"]', ""))
 

@@ -8,6 +8,7 @@ from tests.joining import listing, values
     ("paths", "labels", "splits"),
     [
         ("mel/1.jpg nv/1.jpg 1.jpg", ["mel", "nv", None], [None] * 3),
+        ("train_sep/pinta/1.jpg test2017/yaws/2.jpg", ["pinta", "yaws"], ["train", "test"]),
         ("set/mel/p1/1.jpg set/nv/p2/1.jpg", ["mel", "nv"], [None] * 2),
         ("set/train/mel/1.jpg set/val/nv/1.jpg", ["mel", "nv"], ["train", "validation"]),
         ("mel/train/1.jpg nv/test/1.jpg", ["mel", "nv"], ["train", "test"]),

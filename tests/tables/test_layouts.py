@@ -3,6 +3,8 @@
 import json
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from dermray.datasets.cases import Tables, read_cases
@@ -36,6 +38,34 @@ def test_without_a_header_the_cells_give_the_columns_roles(join, table, labels, 
     assert (cases["label"], cases["split"]) == (labels, splits)
 
 
+@pytest.mark.parametrize("header", ["", "isic_id,target / "])
+def test_zero_and_one_beside_isic_ids_are_benign_and_malignant(join, header):
+    table = f"{header}ISIC_0000001,0.0 / ISIC_0000002,1.0"
+    cases = join("ISIC_0000001.jpg ISIC_0000002.jpg", labels=table)
+    assert (cases["label"], cases["malignant"]) == (["benign", "malignant"], [False, True])
+    assert join(labels="image,target / a,0 / b,1")["malignant"] == [None, None]
+
+
+def test_a_target_settles_an_indeterminate_row_of_the_archive(join):
+    table = "isic_id,target,diagnosis_1,diagnosis_2 / a,0,Indeterminate,AIMP / b,1,Malignant,MEL"
+    assert join(labels=table)["malignant"] == [False, True]
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "a.jpg melanoma / b.jpg nevus",
+        'filename,file_size,file_attributes / a.jpg,512,"{""dx"":""melanoma""}" / '
+        'b.jpg,640,"{""dx"":""nevus""}"',
+        '{"imageGcsUri": "gs://a.jpg", "classificationAnnotation": {"displayName": "melanoma"}} / '
+        '{"imageGcsUri": "gs://b.jpg", "classificationAnnotation": {"displayName": "nevus"}}',
+    ],
+    ids=["image list", "VIA", "Vertex AI"],
+)
+def test_a_tools_export_needs_no_option(join, table):
+    assert join(labels=table)["label"] == ["melanoma", "nevus"]
+
+
 def test_isic_2024_has_a_target_and_diagnoses_at_growing_depth(join):
     levels = ["Benign,,", "Malignant,Malignant epidermal proliferations,Keratoacanthoma"]
     levels += ["Indeterminate,Indeterminate melanocytic proliferations,"]
@@ -60,6 +90,8 @@ def test_derm7pt_has_two_photos_of_a_lesion_in_each_row(join, columns):
 @pytest.mark.parametrize(
     "table",
     [
+        "image,dermoscopy,dx / a.jpg,b.jpg,mel / c.jpg,,nv",
+        "photos,dx / a.jpg; b.jpg,mel / c.jpg,nv",
         "image,image_2,dx / a.jpg,b.jpg,mel / c.jpg,,nv",
         """photos,dx / "['a.jpg', 'b.jpg']",mel / ['c.jpg'],nv""",
     ],
@@ -189,6 +221,14 @@ def test_coco_gives_each_image_the_category_of_its_annotations(tmp_path):
         "annotations": [{"image_id": 0, "category_id": 1}] * 2,
     }
     assert read(tmp_path, "a.jpg b.jpg", "t.json", **{"t.json": json.dumps(coco)}) == ["mel", None]
+
+
+def test_hugging_faces_lists_of_class_numbers_become_names(tmp_path):
+    info = {"info": {"features": {"label": {"feature": {"names": ["nv", "mel"]}}}}}
+    table = pa.table({"image": ["a.jpg", "b.jpg", "c.jpg"], "label": [[1], [0], None]})
+    stored = table.replace_schema_metadata({"huggingface": json.dumps(info)})
+    pq.write_table(stored, tmp_path / "t.parquet")
+    assert read(tmp_path, "a.jpg b.jpg c.jpg", "t.parquet") == ["mel", "nv", None]
 
 
 def test_json_may_map_file_names_to_diagnoses(tmp_path):

@@ -1,6 +1,5 @@
 """Images in a Parquet column of bytes, as Hugging Face and Spark write them."""
 
-import json
 import re
 import threading
 from collections import OrderedDict
@@ -19,6 +18,7 @@ from dermray.errors import ImageError, StorageError
 from dermray.images.containers import PARQUET, Member, as_fields
 from dermray.images.limits import check_bytes
 from dermray.storage.locations import Location, disk_faults
+from dermray.tables.hugging_face import class_names
 
 _IMAGE_COLUMN = re.compile(
     r"(?i)(?!.*(hash|sha|md5|meta)).*(image|img|photo|jpe?g|png|bytes|content|data|mask)"
@@ -42,7 +42,7 @@ def members(location: Location, version: str) -> Iterator[Member]:
         plain = [field.name for field in file.schema_arrow if _is_plain(field.type)]
         paths = [f"{photos[0]}.path"] if columns[photos[0]] != photos[0] else []
         naming = [*paths, *sorted(filter(_NAME_COLUMN.fullmatch, plain), key=len, reverse=True)]
-        classes, number = _class_names(file.schema_arrow), 0
+        classes, number = class_names(file.schema_arrow), 0
         for group in range(file.num_row_groups):
             sizes = _mean_sizes(file.metadata.row_group(group))
             table = file.read_row_group(group, [*paths, *plain], use_threads=False).flatten()
@@ -157,16 +157,6 @@ def _cell_name(name: str, column: str, photos: list[str]) -> str:
         return name
     stem = re.sub(r"\.[A-Za-z]\w{1,4}$", "", name)
     return f"{stem}_{column}" if column in photos else f"{stem}_segmentation.png"
-
-
-def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
-    """Hugging Face stores a class as its number, and the names in the schema."""
-    try:
-        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-        kinds = {n: f.get("feature", f) for n, f in features.items() if isinstance(f, dict)}
-        return {name: kind["names"] for name, kind in kinds.items() if "names" in kind}
-    except (TypeError, KeyError, ValueError):
-        return {}
 
 
 def _named(value: Any, names: list[str] | None) -> Any:
