@@ -125,7 +125,13 @@ def _folders_of(paths: pa.ChunkedArray) -> set[str]:
 
 
 def _has_moved(earlier: str, rows: pa.Table, images: pa.Table) -> bool:
-    """Whether most of a source's images are among `images`, and no longer where they were."""
+    """Whether most of a source's images are among `images`, and no longer where they were.
+
+    Version 1 did not record where that was. Then it is enough that half of the files with a row's
+    name are that row's image, since a folder may have lost most of its photos over the years.
+    """
+    if by_name := not earlier and (is_named := is_among(rows["path"], images["path"])).any():
+        rows = rows.filter(is_named)
     sample = rows.take(np.random.default_rng(0).permutation(len(rows))[:_SAMPLE])
     # Each image's likeliest files: the one with its path, its name and its size.
     places = {
@@ -134,7 +140,8 @@ def _has_moved(earlier: str, rows: pa.Table, images: pa.Table) -> bool:
         for place in pc.index_in(sample[key], images[key]).drop_null().to_pylist()
     }
     found = pa.array(list(hashes_of(images.take(pa.array(places, pa.int64())))), pa.string())
-    if is_among(sample["sha256"], found).mean() <= 0.5:
+    share = is_among(sample["sha256"], found).mean()
+    if share < 0.5 or (share == 0.5 and not by_name):
         return False
     files = [earlier, *(file_in(earlier, path) for path in sample["path"].to_pylist())]
     with suppress(StorageError):

@@ -1,5 +1,6 @@
 """No row is lost to another source, or to an absence that may be an accident."""
 
+import json
 import os
 import shutil
 
@@ -148,3 +149,15 @@ def test_only_what_dermray_wrote_is_left_out_of_a_source(clinic, other):
     clinic.score()
     mine = {"x.bmp", "y.bmp", "share/2020/z.bmp", "results/mine.bmp", "site/w.bmp"}
     assert clinic.rows("status").keys() == mine
+
+
+def test_rows_of_an_unrecorded_source_go_to_the_folder_that_holds_their_files(clinic, other):
+    clinic.score()
+    manifest = json.loads((file := clinic.results / "_manifest.json").read_text())
+    file.write_text(json.dumps(manifest | {"sources": []}))
+    other.put("x.bmp", 7)
+    with pytest.raises(UserError, match=r"holds x\.bmp of another source"):
+        clinic.score(source=other.photos)
+    clinic.put("x.bmp", 8), shutil.rmtree(clinic.photos / "share")
+    summary = clinic.score(prune=True)
+    assert (summary.scored, summary.vanished) == (1, 1)
