@@ -16,8 +16,9 @@ from dermray.vocabulary.isic_ids import AUGMENTED_SUFFIX, isic_id
 
 UNSEEN = "unseen"
 
-# Of 256. Copies seldom differ by over 20 bits, and different lesions seldom by under 45.
-_MAX_BITS = 28
+# Of 256. Copies seldom differ by over 20 bits. Different lesions seldom differ by under 45, but
+# smooth round ones in the same place come nearer.
+_MAX_BITS = 24
 _MAX_BITS_OF_FIRST_WORD = 12  # tried first, as it rules out nearly every photo
 _PICTURES = "pictures_"  # the prefix of their arrays in the file
 
