@@ -286,13 +286,14 @@ class NightlyLife(RuleBasedStateMachine):
         rows = open_results(self.clinic.results).read(columns).to_pylist()
         return [row for row in rows if row["path"] != "anchor.bmp"]
 
+    def maps(self):
+        return {f"_heatmaps/{file.name}" for file in self.clinic.results.glob("_heatmaps/*")}
+
     def check_nothing_is_lost(self, visible):
         rows = {row["path"]: row for row in self.rows()}
         assert self.clinic.rows("status").keys() == {"anchor.bmp", *rows}
-        maps = {f"_heatmaps/{file.name}" for file in self.clinic.results.glob("_heatmaps/*")}
-        scored = ["anchor.bmp", *(path for path, row in rows.items() if row["status"] == "ok")]
         # A map that a kill cut off can be made again only while its photo is there.
-        assert heatmaps(visible & rows.keys()) <= maps <= heatmaps(scored)
+        assert heatmaps(visible & rows.keys()) <= self.maps()
         for path in visible:
             if path in rows or self.files[path] not in self.perhaps_erased:
                 assert self.photos[rows[path]["sha256"]] == (number := self.files[path])
@@ -312,6 +313,11 @@ class NightlyLife(RuleBasedStateMachine):
                 number = self.photos[row["sha256"]]
                 assert row["patient_id"] in (None, patient_of(number))
                 self.traces[number] |= {row["sha256"].encode(), row["thumbnail"]}
+
+    @invariant()
+    def no_heat_map_outlives_its_row(self):
+        scored = [row["path"] for row in self.rows() if row["status"] == "ok"]
+        assert self.maps() <= heatmaps(["anchor.bmp", *scored])
 
     @invariant()
     def the_index_has_each_case_with_its_own_diagnosis(self):
