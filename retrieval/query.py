@@ -67,29 +67,29 @@ def search(  # type: ignore[misc]
     model = predictor or load(opened.model)
     opened.require_model(model.spec, "the predictor's")
 
-    def look(image: ImageInput) -> tuple[Prediction, Image.Image, str | None]:
+    def embed_query(image: ImageInput) -> tuple[Prediction, Image.Image, str | None]:
         photo = model.open(image)
         data = Location.of(image).read_bytes() if isinstance(image, str | os.PathLike) else image
         digest = sha256(data) if isinstance(data, bytes) else None
         return model.predict_photo(photo, Patient(), 1), shrink(photo.image), digest
 
     with ThreadPoolExecutor(model.concurrency) as pool:
-        looks = list(pool.map(look, queries))
+        embedded = list(pool.map(embed_query, queries))
     found = opened.search(
-        [prediction.embedding for prediction, _, _ in looks],
+        [prediction.embedding for prediction, _, _ in embedded],
         k,
         where=where,
         lesion_ids=_each(lesion_id, len(queries)),
         patient_ids=_each(patient_id, len(queries)),
-        sha256s=[digest for _, _, digest in looks],
+        sha256s=[digest for _, _, digest in embedded],
         distinct=distinct,
     )
     if out:
-        pictures = [picture for _, picture, _ in looks]
+        pictures = [picture for _, picture, _ in embedded]
         write_output(out, as_png(draw_neighbors(opened, pictures, found)))
     answers = [
         Similar(neighbors, opened.vote(neighbors), prediction.unfamiliar)
-        for neighbors, (prediction, _, _) in zip(found, looks, strict=True)
+        for neighbors, (prediction, _, _) in zip(found, embedded, strict=True)
     ]
     return answers if isinstance(images, list | tuple) else answers[0]
 
