@@ -19,6 +19,8 @@ from .pipelines.evaluation.record import Evaluation as Evaluation
 from .pipelines.export import export as export
 from .pipelines.scoring.run_summary import ScoreSummary as ScoreSummary
 from .pipelines.scoring.score import score as score
+from .pipelines.triage import Triage as Triage
+from .pipelines.triage import triage as triage
 from .retrieval.index import Index as Index
 from .retrieval.index import open_index as open_index
 from .retrieval.neighbors import Neighbor as Neighbor

@@ -18,6 +18,7 @@ from dermray.cli import (
     score,
     serve,
     train,
+    triage,
 )
 from dermray.cli.options import Commands
 from dermray.console import console, printable
@@ -38,6 +39,7 @@ app.command()(train.train)
 app.command()(train.ensemble)
 app.command()(score.score)
 app.command()(evaluate.evaluate)
+app.command()(triage.triage)
 app.command()(evaluate.export)
 app.command()(explain.explain)
 app.command()(audit.audit)

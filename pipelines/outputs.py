@@ -21,6 +21,11 @@ def check_output_of(results: Results, out: str | os.PathLike[str], *suffixes: st
         raise UserError(f"{out} must end in {' or '.join(suffixes)}.")
 
 
+def check_threshold(threshold: float | None) -> None:
+    if threshold is not None and not 0 <= threshold <= 1:
+        raise UserError(f"--threshold is a malignancy from 0 to 1, such as 0.2, not {threshold:g}.")
+
+
 def require_rows(results: Results) -> None:
     if not len(results):
         raise UserError(f"{results.folder} has no rows yet. Run `dermray score` to its end.")

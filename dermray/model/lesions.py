@@ -7,6 +7,7 @@ malignancy between those of its photos, which a product of probabilities would n
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -87,5 +88,5 @@ def combine(photos: Sequence[Prediction], spec: ModelSpec) -> LesionPrediction:
         "tag_confidences": dict(zip(spec.tags, confidences.tolist(), strict=True)),
         "views": sum(photo.views for photo in photos),
     }
-    leading = vars(photos[weights.argmax()])
-    return LesionPrediction(**leading | combined, photos=list(photos), weights=weights.tolist())
+    fields: dict[str, Any] = vars(photos[weights.argmax()]) | combined
+    return LesionPrediction(**fields, photos=list(photos), weights=weights.tolist())

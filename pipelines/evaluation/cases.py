@@ -13,6 +13,7 @@ from dermray.errors import UserError
 from dermray.model.folder import Model, split_folder
 from dermray.model.membership import Membership
 from dermray.pipelines import isic
+from dermray.pipelines.lesions import number_lesions
 from dermray.results import Results
 from dermray.tables.options import Tables
 
@@ -30,7 +31,7 @@ def cases_with_truth(
     """The tables' account of each row, and where they have no cell, that of RESULTS.
 
     Beside the columns of `read_cases` and those `asked` for, it has `_split` (the model's),
-    `_seen`, `_scored`, `_weight` and `_group`. Caveats are added to `notes`.
+    `_seen`, `_scored`, `_weight`, `_group`, `_lesion` and `_row`. Caveats are added to `notes`.
     """
     stored = results.read([*_KEYS, *_DESCRIBED, "split", "status", "unfamiliar"])
     extra = [name for name in asked if name != "unfamiliar"]
@@ -56,7 +57,7 @@ def cases_with_truth(
     by_path = pc.sort_indices(stored["path"]).to_numpy()
     groups = group_ids(cases[_IDS].assign(sha256=rows["sha256"], image_id=rows["image_id"]))
     groups[by_path] = pd.factorize(groups[by_path])[0]
-    seen = rows["split"].isin(SEEN).to_numpy() | _seen_by_id(results, cases, rows)
+    scored = (rows["status"] == "ok").to_numpy()
     return cases.assign(
         path=rows["path"],
         label=cases["label"].fillna(verdicts),
@@ -64,11 +65,21 @@ def cases_with_truth(
         listed=cases["listed"].map(_YES_NO).astype("str"),
         sha256=rows["sha256"],
         _split=rows["split"],
-        _seen=np.isin(groups, groups[seen]),
-        _scored=rows["status"] == "ok",
+        _seen=seen_in(results, cases, rows, groups),
+        _scored=scored,
         _weight=_weights(cases.get(isic.WEIGHT_COLUMN), rows),
         _group=groups,
+        _lesion=number_lesions(cases[_IDS].join(rows[["path", "sha256"]]), scored),
+        _row=np.arange(len(rows)),
     )
+
+
+def seen_in(
+    results: Results, cases: pd.DataFrame, rows: pd.DataFrame, groups: np.ndarray
+) -> np.ndarray:
+    """Whether the model has seen each case's group. `rows` is what `results` stores of each."""
+    seen = rows["split"].isin(SEEN).to_numpy() | _seen_by_id(results, cases, rows)
+    return np.isin(groups, groups[seen])
 
 
 def _seen_by_id(results: Results, cases: pd.DataFrame, rows: pd.DataFrame) -> np.ndarray:

@@ -44,6 +44,15 @@ class Answers:
                 self.notes.append(f"The class {label} is the model's {' + '.join(parts)}.")
         return list(widths)
 
+    def align_with(self, classes: Sequence[str]) -> list[str]:
+        """Join the classes that another model does not tell apart. Returns sentences on that."""
+        own, notes = pd.Series(self.classes, dtype="str"), []
+        for name, parts in own.groupby(map_to_classes(own, classes)):
+            if len(parts) > 1:
+                self._join(parts.tolist(), name)
+                notes.append(f"One model has {name} alone, so {' + '.join(parts)} count as that.")
+        return notes
+
     def add_unknown(self, novelty: np.ndarray) -> None:
         self.scores = isic.with_unknown(self.scores, novelty)
         self.classes = [*self.classes, isic.UNKNOWN]

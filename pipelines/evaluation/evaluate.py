@@ -1,22 +1,25 @@
 """Judge RESULTS against the truth."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from dermray import metrics
-from dermray.errors import UserError
-from dermray.pipelines.evaluation import figures
-from dermray.pipelines.evaluation.figures import Estimate, Task
+from dermray.errors import UserError, require_known
+from dermray.pipelines.evaluation.comparison import compare
+from dermray.pipelines.evaluation.figures import Task
 from dermray.pipelines.evaluation.record import Evaluation, Subgroup
 from dermray.pipelines.evaluation.report import render_report
-from dermray.pipelines.evaluation.sample import Sample, read_sample
-from dermray.pipelines.evaluation.searches import search_figures, search_sample
+from dermray.pipelines.evaluation.sample import Sample, make_sample, read_photos
+from dermray.pipelines.evaluation.searches import search_sample
 from dermray.pipelines.evaluation.subgroups import subgroups
-from dermray.pipelines.outputs import check_output_of, require_rows
+from dermray.pipelines.evaluation.tasks import estimates_of, tasks_of
+from dermray.pipelines.evaluation.thresholds import suggest_threshold
+from dermray.pipelines.lesions import Per
+from dermray.pipelines.outputs import check_output_of, check_threshold, require_rows
 from dermray.resampling import interval
 from dermray.results import Results, open_results
 from dermray.results.filters import Filter, Where
@@ -27,13 +30,6 @@ if TYPE_CHECKING:
     from dermray.retrieval.index import IndexSource
 
 _USUAL_UNFAMILIAR = 0.15  # a model flags a few of its own kind of images too
-# The first that a sample has is the one whose images `n` counts.
-_FIGURES: dict[str, Callable[[Any], tuple[dict[str, Estimate], object]]] = {
-    "diagnosis": figures.diagnosis_figures,
-    "tags": figures.tag_figures,
-    "searches": search_figures,
-    "malignancy": figures.malignancy_figures,
-}
 
 
 def evaluate(
@@ -42,6 +38,11 @@ def evaluate(
     *,
     where: Where = None,
     by: Sequence[str] = (),
+    per: Per = "image",
+    threshold: float | None = None,
+    sensitivity: float = 0.95,
+    confidence: float = 0.95,
+    against: str | os.PathLike[str] | Results | None = None,
     index: IndexSource | None = None,
     report: str | os.PathLike[str] | None = None,
 ) -> Evaluation:
@@ -52,28 +53,49 @@ def evaluate(
         tables: the truth. Without labels or tags, the images' folders name their classes.
         where: take only the rows that match, such as `{"site": "face"}`.
         by: columns of the tables to give figures by, beside sex, age band and site.
+        per: judge each `image`, or one combined answer for each `lesion`.
+        threshold: also judge the referral of every case whose malignancy is at least this.
+        sensitivity: the share of cancers that `safe_threshold` must catch.
+        confidence: how sure that must be.
+        against: other results of the same photos, to compare these with.
         index: also judge the five nearest cases that this index gives for each image.
         report: an HTML file to write.
     """
     by = [by] if isinstance(by, str) else by
-    stored = open_results(results)
-    require_rows(stored)
-    if report is not None:
-        check_output_of(stored, report, ".html", ".htm")
+    require_known("--per", per, ("image", "lesion"))
+    check_threshold(threshold)
+    for flag, share in [("--sensitivity", sensitivity), ("--confidence", confidence)]:
+        if not 0 < share < 1:
+            raise UserError(f"{flag} is a share above 0 and below 1, such as 0.95, not {share:g}.")
+    if index is not None and per == "lesion":
+        raise UserError("An index is searched with single photos. Leave out --per lesion.")
+    stored, other = open_results(results), None if against is None else open_results(against)
+    for each in [stored] if other is None else [stored, other]:
+        require_rows(each)
+        if report is not None:
+            check_output_of(each, report, ".html", ".htm")
     if not stored.spec.predicts and index is None:
         raise UserError(
             f"{stored.folder} holds only embeddings. Give --index, or score with a trained model."
         )
-    sample = read_sample(stored, tables or Tables(), Filter.parse(where), by)
+    photos, notes = read_photos(stored, tables or Tables(), Filter.parse(where), by)
+    sample = make_sample(stored, photos, per, notes, threshold)
     searches = None
     if index is not None:
         from dermray.retrieval.index import open_index  # costs FAISS
 
         searches = search_sample(sample, stored, open_index(index))
-    if not (sample.diagnosis or sample.tags or searches or sample.malignancy):
+    if not (tasks := tasks_of(**vars(sample), searches=searches)).keys() - {"milk10k"}:
         raise UserError(_why_nothing(sample, stored))
-    possible = [sample.diagnosis, sample.tags, searches, sample.malignancy]
-    tasks = {kind: task for kind, task in zip(_FIGURES, possible, strict=True) if task}
+    if threshold is not None and not sample.referrals:
+        raise UserError(
+            "--threshold needs a model whose classes are known to be benign or malignant, and "
+            "truth that says which cases are."
+        )
+    safe = None
+    if task := sample.malignancy:
+        lesions = sample.cases["_lesion"].to_numpy()[task.rows]
+        safe = suggest_threshold(task, lesions, sensitivity, confidence)
 
     parts = list(_subgroups(sample.cases, tasks, by))
     headlines, details = _figures(tasks)
@@ -83,7 +105,12 @@ def evaluate(
         malignancy=details.get("malignancy"),
         tags=details.get("tags"),
         model=stored.spec.fingerprint,
+        per=per,
         images=len(stored),
+        lesions=photos["_lesion"].max() + 1,
+        threshold=threshold,
+        safe_threshold=safe,
+        against=None if other is None else compare(stored, other, photos, per, threshold),
         left_out=sample.left_out,
         missing_classes=sample.missing_classes,
         missing_tags=sample.missing_tags,
@@ -99,17 +126,13 @@ def evaluate(
 
 def _figures(tasks: Mapping[str, Task]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The fields of `Figures`, and each task's details."""
-    estimates: dict[str, Estimate] = {}
-    details = {}
-    for kind, task in tasks.items():
-        found, details[kind] = _FIGURES[kind](task)
-        estimates |= {key: each for key, each in found.items() if not np.isnan(each.values[0])}
+    estimates, details = estimates_of(tasks)
     main = next(iter(tasks.values()))
     return {
         "n": len(main.rows),
         "groups": len(pd.unique(main.groups)),
         **{key: each.values[0] for key, each in estimates.items()},
-        "intervals": {key: interval(each.values) for key, each in estimates.items()},
+        "intervals": {key: each.bounds or interval(each.values) for key, each in estimates.items()},
         "counts": {key: each.n for key, each in estimates.items()},
         "baselines": {key: each.baseline for key, each in estimates.items()},
     }, details

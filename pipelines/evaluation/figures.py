@@ -27,7 +27,7 @@ class Task:
     names: tuple[str, ...]  # of the classes or tags
     truth: np.ndarray  # class indices; bools for malignancy; a bool matrix for tags
     scores: np.ndarray
-    predicted: np.ndarray | None = None  # the tags that are on
+    predicted: np.ndarray | None = None  # the tags that are on, or the cases that are referred
 
     def within(self, cases: np.ndarray) -> Self:
         """The part of it that a mask over the cases selects."""
@@ -96,6 +96,7 @@ class Estimate:
     values: np.ndarray
     baseline: float
     n: int  # images behind it
+    bounds: Interval | None = None  # where the resamples' own interval would be too narrow
 
 
 def diagnosis_figures(task: Task) -> tuple[dict[str, Estimate], DiagnosisFigures]:
@@ -104,12 +105,13 @@ def diagnosis_figures(task: Task) -> tuple[dict[str, Estimate], DiagnosisFigures
     ranks = metrics.true_ranks(truth, scores)
     sizes = resampler.totals(truth, count)
     recalls = ratio(resampler.totals(truth, count, ranks == 1), sizes)
-    classes, aucs = {}, []
+    classes, aucs, f1s = {}, [], []
     for index, name in enumerate(task.names):
         positive, column = truth == index, np.ascontiguousarray(scores[:, index])
         called = resampler.outcomes(positive, column > 0.5)
         exact, resampled = resampler.rankings(positive, column)
         aucs.append(recentred(exact.auc(), resampled.auc()))
+        f1s.append(called.f())
         classes[name] = ClassFigures(
             n=positive.sum(),
             recall=recalls[0, index],
@@ -129,6 +131,7 @@ def diagnosis_figures(task: Task) -> tuple[dict[str, Estimate], DiagnosisFigures
     headlines = {
         "bmca": Estimate(defined_mean(recalls), 1 / np.count_nonzero(shares), n),
         "auc": Estimate(defined_mean(np.transpose(aucs)), 0.5, n),
+        "macro_f1": Estimate(defined_mean(np.transpose(f1s)), _blind_f1(shares), n),
         "top1": Estimate(resampler.mean(1.0 * (ranks == 1)), shares[0], n),
         "top5": Estimate(resampler.mean(1.0 * (ranks <= 5)), shares[:5].sum(), n),
         "map": Estimate(resampler.mean(1 / ranks), shares @ (1 / np.arange(1, count + 1)), n),
@@ -145,6 +148,20 @@ def diagnosis_figures(task: Task) -> tuple[dict[str, Estimate], DiagnosisFigures
             plain_reliability=np.transpose(metrics.reliability(truth, scores, False)).tolist(),
         ),
     )
+
+
+def milk10k_figures(task: Task) -> tuple[dict[str, Estimate], None]:
+    """The leaderboard's figure, for a task whose scores are a submission's columns."""
+    resampler = Resampler(task.groups, task.weights)
+    columns = enumerate(task.scores.T)
+    f1s = [resampler.outcomes(task.truth == n, column > 0.5).f() for n, column in columns]
+    baseline = _blind_f1(np.bincount(task.truth) / len(task.truth))
+    return {"macro_f1": Estimate(defined_mean(np.transpose(f1s)), baseline, len(task.rows))}, None
+
+
+def _blind_f1(shares: np.ndarray) -> float:
+    """The macro F1 of calling every class every time."""
+    return float(np.mean((2 * shares / (1 + shares))[shares > 0]))
 
 
 def answers(task: Task) -> np.ndarray:

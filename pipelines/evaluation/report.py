@@ -10,7 +10,7 @@ from dermray.pipelines.evaluation.figures import Task, answers
 from dermray.pipelines.evaluation.record import Evaluation
 from dermray.pipelines.evaluation.sample import Sample
 from dermray.pipelines.evaluation.searches import Searches
-from dermray.pipelines.pages import render_page
+from dermray.pipelines.pages import model_title, render_page, thumbnails
 from dermray.results import Results
 from dermray.vocabulary.diagnoses import display_name
 
@@ -37,22 +37,22 @@ def render_report(
 ) -> bytes:
     classes = evaluation.diagnosis.classes if evaluation.diagnosis else {}
     commonest = np.argsort([-figures.n for figures in classes.values()], stable=True)
+    changes = evaluation.against and evaluation.against.changes
+    changed = (
+        [*changes.gained_cases[:_MISTAKES], *changes.lost_cases[:_MISTAKES]] if changes else []
+    )
     return render_page(
         "evaluation.html",
         e=evaluation,
         results=results.folder.name,
-        model=results.manifest.model_name.rstrip("/").rpartition("/")[2],
+        model=model_title(results),
         display_name=display_name,
         confused=sorted(commonest[:_MOST_CLASSES].tolist()),
+        pictured=_MISTAKES,
+        changed=thumbnails(results, [change.row for change in changed]),
         mistakes=_mistakes(sample, results),
         searches=_examples(sample, searches, results) if searches else [],
     )
-
-
-def _thumbnails(results: Results, rows: np.ndarray) -> dict[str, bytes | None]:
-    """Those of these rows, by path."""
-    parts = results.scan_rows(["path", "thumbnail"], np.unique(rows))
-    return {row["path"]: row["thumbnail"] for part in parts for row in part.to_pylist()}
 
 
 def _mistakes(sample: Sample, results: Results) -> list[Mistake]:
@@ -69,7 +69,7 @@ def _mistakes(sample: Sample, results: Results) -> list[Mistake]:
     order = np.flatnonzero(wrong)[np.argsort(-confidences[wrong], stable=True)]
     shown = order[~pd.Index(task.groups[order]).duplicated()][:_MISTAKES]
     paths = sample.cases["path"].take(task.rows[shown]).tolist()
-    pictures = _thumbnails(results, task.rows[shown])
+    pictures = thumbnails(results, sample.cases["_row"].take(task.rows[shown]))
     return [
         Mistake(path, pictures[path], _truth(task, row), task.names[top[row]], confidences[row])
         for path, row in zip(paths, shown, strict=True)
@@ -79,7 +79,7 @@ def _mistakes(sample: Sample, results: Results) -> list[Mistake]:
 def _examples(sample: Sample, searches: Searches, results: Results) -> list[list[Match]]:
     """Some queries, each followed by its neighbours."""
     shown = searches.rows[[example.query for example in searches.examples]]
-    queries, pictures, rows = sample.cases.take(shown), _thumbnails(results, shown), []
+    queries, pictures, rows = sample.cases.take(shown), thumbnails(results, shown), []
     for example, query in zip(searches.examples, queries.itertuples(), strict=True):
         by_tags = not np.isnan(searches.tag_hits[example.query])
 

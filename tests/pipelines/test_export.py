@@ -100,6 +100,10 @@ def test_a_models_own_unk_is_used_and_chooses_the_year(exported):
         (("mel",), {"format": "isic"}, "a/x.jpg and b/x.jpg have one name"),
         (("eczema",), {"format": "isic"}, "none of the classes of ISIC 2018"),
         (("mel",), {"format": "isic", "year": 2020}, "2018 or 2019"),
+        (("benign",), {"format": "milk10k"}, "must fit one of MILK10k's.*It has benign"),
+        (("mel",), {"format": "milk10k"}, "a/x.jpg has no lesion id"),
+        (("mel",), {"format": "isic", "per": "lesion"}, "cannot be written with --per lesion"),
+        (("mel",), {"where": "path=b/*", "format": "onnx"}, "takes no --where"),
         (("mel",), {"year": 2018}, "goes with --format isic"),
     ],
 )
@@ -118,3 +122,35 @@ def test_the_command_replaces_its_own_file_but_not_an_edited_one(tmp_path):
     out.write_text("my notes")
     assert run_dermray("export", results, "--out", out).returncode == 2
     assert out.read_text() == "my notes"
+
+
+def test_a_row_for_each_lesion_holds_the_mean_of_its_chosen_photos(exported):
+    stored = {
+        "lesion_id": ["=A", "=A", "=A", "B", "=A"],
+        "status": ["ok", "ok", "error", "error", "ok"],
+        "age": [50, 50, 50, 50, 90],
+        "tag_scores": {"veil": [0.9, 0.3, np.nan, np.nan, 0]},
+    }
+    probabilities = [[0.25, 0.75], [1, 0], [np.nan] * 2, [np.nan] * 2, [0, 1]]
+    table = exported(("mel", "nv"), probabilities, stored, per="lesion", where="age<90")
+    first, second = table.to_dict("records")
+    assert (first["lesion_id"], first["prob_mel"], first["errors"]) == ("'=A", 0.625, 1)
+    assert (second["photos"], np.isnan(second["malignancy"])) == (1, True)
+
+
+def test_a_lesions_row_has_its_label_malignancy_and_tags(exported):
+    stored = {"lesion_id": ["A", "A"], "tag_scores": {"veil": [0.9, 0.3]}}
+    [row] = exported(("mel", "nv"), [[0.25, 0.75], [1, 0]], stored, per="lesion").to_dict("records")
+    assert (row["label"], row["malignancy"], row["tags"]) == ("mel", 0.625, "veil")
+    assert row["paths"] == "ISIC_0000000.jpg|ISIC_0000001.jpg"
+
+
+def test_rows_stored_without_malignancy_get_it(exported):
+    assert exported(("mel", "bcc", "nv"), [[0.25, 0.5, 0.25]])["malignancy"][0] == 0.75
+
+
+def test_milk10k_says_how_it_maps_classes(exported, capsys):
+    classes, stored = ("eczema", "psoriasis", "scc"), {"lesion_id": ["IL_1"]}
+    table = exported(classes, [[0.25, 0.5, 0.25]], stored, format="milk10k")
+    assert (table["INF"][0], table["SCCKA"][0], table["MEL"][0]) == (0.75, 0.25, 0)
+    assert "INF is the model's eczema + psoriasis" in capsys.readouterr().err
