@@ -1,4 +1,4 @@
-"""Time and peak memory of `dermray evaluate --report`: `python -m benchmarks.evaluation`."""
+"""Time and peak memory of evaluate, export and triage: `python -m benchmarks.evaluation`."""
 
 import argparse
 import json
@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -14,6 +15,14 @@ CLASSES = ("akiec", "bcc", "bkl", "df", "mel", "nv", "vasc")
 SHARES = (0.03, 0.05, 0.11, 0.01, 0.11, 0.675, 0.015)
 SITES = ("back", "face", "abdomen", "hand", "thigh", "genital", "acral", None)
 PART_ROWS = 4096
+_EVALUATE = "evaluate results --labels truth.csv --by fitzpatrick --json --report report.html"
+COMMANDS = {
+    "evaluate": _EVALUATE,
+    "per-lesion": f"{_EVALUATE} --per lesion --threshold 0.2",
+    "against": f"{_EVALUATE} --against results",  # which costs what any other results would
+    "export": "export results --per lesion --metadata truth.csv --out lesions.csv",
+    "triage": "triage results --metadata truth.csv --json --report triage.html",
+}
 
 
 def write_inputs(folder: Path, rows: int, tags: int) -> None:
@@ -93,32 +102,36 @@ def write_inputs(folder: Path, rows: int, tags: int) -> None:
     csv.write_csv(truth.take(random.permutation(rows)), folder / "truth.csv")
 
 
-def measure(rows: int, tags: int) -> str:
-    with TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        with ProcessPoolExecutor(1) as apart:  # a child's peak memory starts from its parent's
-            apart.submit(write_inputs, folder, rows, tags).result()
-        command = [sys.executable, "-m", "dermray", "evaluate", "results", "--labels", "truth.csv"]
-        command += ["--tags", "truth.csv"] if tags else []
-        command += ["--by", "fitzpatrick", "--json", "--report", "report.html"]
-        start = time.perf_counter()
-        with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE) as process:
-            assert process.stdout
-            found = json.load(process.stdout)
-            peak = os.wait4(process.pid, 0)[2].ru_maxrss * 1024 / 1e9
-        seconds = time.perf_counter() - start
-    assert (found["n"], found["notes"]) == (rows, [])
-    assert found["intervals"]["tag_map" if tags else "bmca"]
-    return f"{rows:10,} {tags:5} {len(found['subgroups']):10} {seconds:7.1f} s {peak:6.2f} GB"
+def measure(folder: Path, name: str, rows: int, tags: int) -> str:
+    arguments = COMMANDS[name].split()
+    arguments += ["--tags", "truth.csv"] if tags and arguments[0] == "evaluate" else []
+    command, printed = [sys.executable, "-m", "dermray", *arguments, "--quiet"], folder / "printed"
+    start = time.perf_counter()
+    with printed.open("w") as out, subprocess.Popen(command, cwd=folder, stdout=out) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    seconds = time.perf_counter() - start
+    assert status == 0
+    if arguments[0] == "evaluate":
+        found = json.loads(printed.read_text())
+        assert (found["n"], found["notes"]) == (found["lesions"] if "lesion" in name else rows, [])
+        assert found["intervals"]["tag_map" if tags else "bmca"]
+    busy, peak = usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e9
+    return f"{name:12} {rows:10,} {tags:5} {seconds:7.1f} s {busy:7.1f} s {peak:6.2f} GB"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--tags", type=int, nargs="+", default=[0, 23])
+    parser.add_argument("--commands", nargs="+", choices=COMMANDS, default=list(COMMANDS))
     arguments = parser.parse_args()
-    lines = [measure(rows, tags) for tags in arguments.tags for rows in arguments.rows]
-    print(f"{'rows':>10} {'tags':>5} {'subgroups':>10} {'time':>9} {'memory':>9}", *lines, sep="\n")
+    print(f"{'':12} {'rows':>10} {'tags':>5} {'time':>9} {'CPU':>9} {'memory':>9}")
+    for tags, rows in product(arguments.tags, arguments.rows):
+        with TemporaryDirectory() as scratch:
+            with ProcessPoolExecutor(1) as apart:  # a child's peak memory starts from its parent's
+                apart.submit(write_inputs, Path(scratch), rows, tags).result()
+            for name in arguments.commands:
+                print(measure(Path(scratch), name, rows, tags), flush=True)
 
 
 if __name__ == "__main__":

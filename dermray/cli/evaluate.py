@@ -157,9 +157,10 @@ def _print_referrals(e: "Evaluation") -> None:
     keys = {"sensitivity": "Sensitivity", "specificity": "Specificity", "ppv": "PPV", "npv": "NPV"}
     keys["referred"] = "Referred"
     parts: list[tuple[str, Figures]] = [(f"{s.column}: {s.value}", s) for s in e.subgroups]
-    rows = [
+    rows: list[Sequence[_Cell]] = [
         (
-            *(name, part.counts.get("sensitivity", 0)),
+            name,
+            part.counts.get("sensitivity", 0),
             *(f"{_text(getattr(part, k))}\n{_text(part.intervals.get(k, ''))}" for k in keys),
         )
         for name, part in [("All", e), *parts]

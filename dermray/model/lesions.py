@@ -88,5 +88,5 @@ def combine(photos: Sequence[Prediction], spec: ModelSpec) -> LesionPrediction:
         "tag_confidences": dict(zip(spec.tags, confidences.tolist(), strict=True)),
         "views": sum(photo.views for photo in photos),
     }
-    fields: dict[str, Any] = vars(photos[weights.argmax()]) | combined
+    fields: dict[str, Any] = vars(photos[int(weights.argmax())]) | combined
     return LesionPrediction(**fields, photos=list(photos), weights=weights.tolist())

@@ -62,7 +62,8 @@ def test_ranks_confusion_and_baselines_of_a_worked_example(judge):
     assert found.bmca == pytest.approx((1 / 3 + 1) / 2)
     assert found.map == pytest.approx((1 + 1 / 3 + 1 / 2 + 1) / 4)
     assert found.diagnosis.confusion == [[1, 2, 0], [0, 1, 0], [0, 0, 0]]
-    assert found.baselines == {"bmca": 0.5, "auc": 0.5, "top1": 0.75, "top5": 1, "map": 0.875}
+    blind = {"bmca": 0.5, "auc": 0.5, "top1": 0.75, "top5": 1, "map": 0.875}
+    assert found.baselines == pytest.approx(blind | {"macro_f1": (6 / 7 + 2 / 5) / 2})
     assert found.diagnosis.classes["c"].sensitivity is None
     assert found.malignancy is None
 
@@ -79,6 +80,7 @@ def test_every_row_that_is_left_out_is_counted_under_one_reason(judge):
     assert (found.images, found.n, found.bmca) == (9, 2, 1)
     assert dict(found.left_out) == {
         "filtered": 0,
+        "conflicting_truth": 0,
         "seen": 2,
         **dict.fromkeys(["no_truth", "zero_weight", "errors", "broad_truth", "missing_class"], 1),
     }
@@ -289,7 +291,7 @@ def test_where_takes_the_rows_that_match(judge, where, n):
         ({"dx": ["eczema", "acne"]}, {}, "truth has eczema, acne, and the model akiec"),
         ({"dx": TWO, "clinic": ["A", "B"]}, {"by": ["clinc"]}, "Did you mean 'clinic'"),
         ({"dx": TWO, "score_weight": [1, "x"]}, {}, "score_weight of ISIC_0000001.jpg is 'x'"),
-        ({"target": [0, 1]}, {}, "--column malignant=NAME"),
+        ({"label": [0, 1]}, {}, "--column malignant=NAME"),
         ({"dx": TWO}, {"kind": "metadata"}, "no truth .* --labels"),
         ({"tags": ["scale", "ulcer"]}, {"kind": "tags"}, "gives no tags. .* --labels"),
         ({"dx": TWO}, {"by": "tags"}, "Use --where tags=NAME"),
