@@ -178,6 +178,8 @@ def _hashes_of_likely_copies(listing: pa.Table, ids: pd.Series) -> pd.Series:
 
 
 def _missing(length: int, dtype: str) -> pd.Series:
+    if dtype == "str":
+        return pd.Series(pa.nulls(length, pa.large_string()), dtype=dtype)
     blank = pd.Series([None], dtype=dtype)
     return blank.take(np.zeros(length, int)).reset_index(drop=True)
 

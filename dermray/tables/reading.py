@@ -170,10 +170,12 @@ def _cell_text(cell: Any) -> str:
 
 
 def _decoded(data: bytes, file: Location) -> str:
-    from ftfy import guess_bytes
+    if data.isascii() and b"\0" not in data[:16]:
+        return data.decode()
+    from ftfy import guess_bytes  # slow to import
 
     try:
-        text, encoding = (data.decode(), "utf-8") if data.isascii() else guess_bytes(data)
+        text, encoding = guess_bytes(data)
     except UnicodeError as error:
         raise UserError(f"{file} is damaged text ({error}). Save it as CSV UTF-8.") from error
     if "\0" in text[:16]:  # as at the start of an image or an archive
