@@ -11,7 +11,11 @@ _TOO_MANY_ERRORS = 3
 
 def score(
     source: Annotated[
-        str, typer.Argument(metavar="SOURCE", help="A folder, file, zip, tar or table of paths.")
+        str,
+        typer.Argument(
+            metavar="SOURCE",
+            help="A folder, photo, archive, Parquet or HDF5 file, or table of paths.",
+        ),
     ],
     model: options.Model,
     out: Annotated[str, typer.Option(metavar="RESULTS", help="The folder to bring up to date.")],

@@ -11,7 +11,10 @@ Out = Annotated[str, typer.Option(metavar="MODEL", help="The folder to write the
 def train(
     sources: Annotated[
         list[str],
-        typer.Argument(metavar="SOURCE...", help="Folders, zips, tars or tables of paths."),
+        typer.Argument(
+            metavar="SOURCE...",
+            help="Folders, archives, Parquet or HDF5 files, or tables of paths.",
+        ),
     ],
     out: Out,
     labels: options.Labels = None,
