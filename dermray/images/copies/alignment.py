@@ -11,8 +11,7 @@ from dermray.images.copies.miniatures import SIDE, blurred, is_inside, sample, w
 _ALIKE = 0.75  # the least cosine between two descriptors of one spot
 _SLACK = 1.5  # pixels by which a spot may move in a copy
 _PULL = 20  # in pixels squared: how firmly a fit keeps to one spot's turn and scale
-_STEPS = 3
-_STRIDE = 1.5  # noise in the gradients makes plain steps fall short
+_STEPS = 4
 _PROMISING = (0.15, 0.2, 0.3, 0.4, 1)  # the similarities that earn each further set of steps
 _SETTLED = 0.9
 _COARSE, _FINE = 1.3, 0.6  # scales of detail, in pixels: for aligning, and for comparing
@@ -111,7 +110,7 @@ def _refined(
     solver = np.linalg.inv((slopes @ slopes.swapaxes(1, 2)).astype(float) + 1e-3 * np.eye(6))
     for _ in range(_STEPS):
         errors = thinned(first) - sample(second, overlays @ basis.T)
-        step = _STRIDE * (solver @ (slopes @ errors[..., None]))[..., 0]
+        step = (solver @ (slopes @ errors[..., None]))[..., 0]
         by_x, by_y, shift = (step[:, :3] + 1j * step[:, 3:]).T
         moved = np.stack([1 + (by_x - 1j * by_y) / 2, (by_x + 1j * by_y) / 2, shift], -1)
         a, b, c = overlays.T[..., None]

@@ -5,11 +5,11 @@ The search is a forest of random projections, which needs no FAISS and takes n l
 
 import numpy as np
 
-_TREES = 4
+_TREES = 8
 _LEAF = 256  # keypoints that are all compared with each other
 _LEAST_COSINE = 0.8
 _SURE_COSINE = 0.99  # a vote that counts alone, as a burst of copies scatters a photo's votes
-_PROPOSALS = 2  # the most that a photo makes
+_PROPOSALS = 3  # the most that a photo makes
 _PHOTOS_AT_ONCE = 4096
 
 
