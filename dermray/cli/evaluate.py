@@ -14,6 +14,13 @@ if TYPE_CHECKING:
 
 _MOST_CLASSES = 9  # of a confusion matrix that fits a terminal; ISIC 2019 has as many
 _CHANGES = 5  # in each direction
+_RATES = {  # with headings that fit a terminal
+    "sensitivity": "Sens.",
+    "specificity": "Spec.",
+    "ppv": "PPV",
+    "npv": "NPV",
+    "referred": "Referred",
+}
 _Cell = str | int | float | tuple[float, float] | None
 
 
@@ -153,20 +160,21 @@ def _print(e: "Evaluation") -> None:
 
 
 def _print_referrals(e: "Evaluation") -> None:
-    print(f"Referring each {e.per} whose malignancy is at least {e.threshold:g}\n")
-    keys = {"sensitivity": "Sensitivity", "specificity": "Specificity", "ppv": "PPV", "npv": "NPV"}
-    keys["referred"] = "Referred"
+    print(f"Referring each {e.per} whose malignancy is at least {e.threshold:g}")
+    print("In percent, with each 95% interval below its figure\n")
     parts: list[tuple[str, Figures]] = [(f"{s.column}: {s.value}", s) for s in e.subgroups]
     rows: list[Sequence[_Cell]] = [
-        (
-            name,
-            part.counts.get("sensitivity", 0),
-            *(f"{_text(getattr(part, k))}\n{_text(part.intervals.get(k, ''))}" for k in keys),
-        )
+        (name, part.counts.get("sensitivity", 0), *(_percent(part, key) for key in _RATES))
         for name, part in [("All", e), *parts]
         if part.referred is not None
     ]
-    _table(["With 95% intervals", "Malignant", *keys.values()], rows)
+    _table(["", "Cancers", *_RATES.values()], rows)
+
+
+def _percent(figures: "Figures", key: str) -> str | None:
+    if (bounds := figures.intervals.get(key)) is None:
+        return None
+    return f"{100 * getattr(figures, key):.1f}\n{100 * bounds[0]:.0f}-{100 * bounds[1]:.0f}"
 
 
 def _print_comparison(e: "Evaluation", other: "Comparison") -> None:

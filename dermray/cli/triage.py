@@ -41,11 +41,12 @@ def triage(
     )
     if as_json:
         _print_json(found)
+        say(found.summary())
     else:
         most = max(top or 0, _PRINTED)
         _print("For a person to look at", found.unjudged, most)
         _print("Ranked by malignancy", found.ranked, most)
-    (say if as_json else print)(found.summary())
+        print(f"\n{found.summary()}")
     if report:
         say(f"Wrote {report}.")
 
@@ -88,4 +89,5 @@ def _print(title: str, lesions: "pd.DataFrame", most: int) -> None:
     ]
     print_table(["Lesion", "Patient", "Malignancy", "Likeliest", "Photos"], rows)
     more = len(lesions) - most
-    print(f"and {more:,} more, which --json lists\n" if more > 0 else "")
+    if more > 0:
+        print(f"and {more:,} more, which --json lists")

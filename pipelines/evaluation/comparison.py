@@ -61,8 +61,9 @@ def compare(
     ours.diagnosis, rivals.diagnosis = here.get("diagnosis"), there.get("diagnosis")
     # The same groups are drawn for both, so each resample's difference is a paired one.
     first, second = estimates_of(here)[0], estimates_of(there)[0]
+    has_same_name = other.folder.name == results.folder.name
     return Comparison(
-        results=other.folder.name,
+        results=str(other.folder) if has_same_name else other.folder.name,
         model=other.spec.fingerprint,
         n=len(main.rows),
         groups=len(pd.unique(main.groups)),

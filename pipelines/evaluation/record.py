@@ -172,10 +172,9 @@ class Evaluation(Figures, frozen=True):
     def differences(self) -> list[tuple[str, Difference]]:
         """Those of the comparison that are worth showing, with their titles."""
         found = self.against.differences if self.against else {}
-        shown = [*self.headlines(), *self.headlines(at_threshold=True)]
-        return [
-            (headline.title, found[headline.key]) for headline in shown if headline.key in found
-        ]
+        titles = {h.key: h.title for h in self.headlines()}
+        titles |= {h.key: f"{h.title} at {self.threshold}" for h in self.headlines(True)}
+        return [(title, found[key]) for key, title in titles.items() if key in found]
 
     def subgroup_headlines(self) -> list[Headline]:
         """The few that a table of subgroups has room for."""
