@@ -34,11 +34,12 @@ class SplitImage(NamedTuple):
     thumbnail: bytes | None = None
 
 
+def _hash(kind: str, id_: str) -> int:
+    return int.from_bytes(hashlib.sha256(f"{kind}:{id_}".encode()).digest()[:8], "little")
+
+
 def _hashes(**ids: str | None) -> list[int]:
-    digests = (
-        hashlib.sha256(f"{kind}:{id_}".encode()).digest() for kind, id_ in ids.items() if id_
-    )
-    return [int.from_bytes(digest[:8], "little") for digest in digests]
+    return [_hash(kind, id_) for kind, id_ in ids.items() if id_]
 
 
 def _spellings(id_: str | None) -> set[str]:
@@ -115,6 +116,15 @@ class Membership:
             if any(_has_near(self.pictures[split], words) for words in orientations):
                 return split
         return UNSEEN
+
+    def holds_ids(self, splits: Iterable[str], kind: str, ids: Iterable[str]) -> np.ndarray:
+        """Whether any of these splits holds each id. Far quicker than `split_of` for many.
+
+        `kind` is `patient`, `lesion`, or `patients_lesion` for a lesion whose patient was known.
+        """
+        known = set(np.concatenate([self.hashes[split] for split in splits]).tolist())
+        found = (any(_hash(kind, name) in known for name in _spellings(id_)) for id_ in ids)
+        return np.fromiter(found, bool)
 
 
 def _distinct(pictures: list[np.ndarray]) -> np.ndarray:

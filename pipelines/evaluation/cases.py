@@ -99,9 +99,15 @@ def _seen_by_id(results: Results, cases: pd.DataFrame, rows: pd.DataFrame) -> np
             "same `score` command with --model at its new place, which scores nothing again. If "
             "it is lost, give a table without lesion and patient ids; the figures may then flatter."
         ) from error
-    pairs = list(zip(*(cases[name][is_new].fillna("").tolist() for name in _IDS), strict=True))
-    known = {pair for pair in set(pairs) if membership.split_of(None, *pair) in SEEN}
-    seen[is_new] = [pair in known for pair in pairs]
+    lesions, patients = (cases[name].where(is_new) for name in _IDS)
+    kinds = {
+        "patient": patients,
+        "lesion": lesions,
+        "patients_lesion": lesions.where(patients.isna()),
+    }
+    for kind, ids in kinds.items():
+        codes, distinct = ids.factorize()
+        seen |= np.append(membership.holds_ids(SEEN, kind, distinct.tolist()), False)[codes]
     return seen
 
 
