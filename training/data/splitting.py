@@ -35,5 +35,5 @@ def _as_seen_by(parent: Model, cases: pd.DataFrame) -> list[str]:
     """What a parent has learned from would flatter the model, so must not be drawn to judge it."""
     known = Membership.unpack(parent.read(parent.spec.split_file))
     ids = cases[["sha256", "lesion_id", "patient_id", "image_id"]].astype(object)
-    rows = zip(ids.where(ids.notna(), None).itertuples(index=False), cases["photo"], strict=True)
-    return [known.split_of(*row, photo.thumbnail) for row, photo in rows]
+    ids["thumbnail"] = [photo.thumbnail for photo in cases["photo"]]
+    return [known.split_of(*row) for row in ids.where(ids.notna(), None).itertuples(index=False)]
