@@ -93,7 +93,9 @@ def evaluate(
             "truth that says which cases are."
         )
     safe = None
-    if task := sample.malignancy:
+    task = sample.malignancy
+    # Scores of the photos that it learned from promise nothing about new ones.
+    if task and not sample.cases["_split"].take(task.rows).eq("train").any():
         lesions = sample.cases["_lesion"].to_numpy()[task.rows]
         safe = suggest_threshold(task, lesions, sensitivity, confidence)
 

@@ -139,3 +139,14 @@ def test_results_of_the_first_starter_are_evaluated_with_its_own_split(tmp_path)
     rows.to_csv(table := tmp_path / "truth.csv", index=False)
     results = open_results(copy)
     assert not cases_with_truth(results, dermray.Tables(labels=table), [], [])["_seen"].any()
+
+
+def test_stored_rows_are_triaged_by_the_sum_of_their_malignant_classes():
+    rows = pd.read_parquet(STORED / "results").set_index("path")
+    found = dermray.triage(STORED / "results")
+    lesions = pd.concat([found.ranked, found.unjudged])
+    assert {path for paths in lesions["paths"] for path in paths} == set(rows.index)
+    for lesion in found.ranked.itertuples():
+        own = rows.loc[lesion.paths].filter(regex="(?i)^prob_(mel|bcc|basal|akiec)").sum(axis=1)
+        assert own.min() - 1e-6 <= lesion.malignancy <= own.max() + 1e-6
+    assert len(found.ranked)

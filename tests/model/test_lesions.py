@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import dermray
@@ -36,6 +37,23 @@ def test_a_usable_photo_of_any_type_outweighs_every_spoiled_one():
 def test_a_lesion_without_a_photo_has_no_answer():
     means = weighted_means(np.array([[0.2], [0.6]]), np.array([1, 1]), np.array([0.75, 0.25]), 2)
     assert means[:, 0] == pytest.approx([np.nan, 0.3], nan_ok=True)
+
+
+def test_python_and_an_export_give_one_answer(predictor, tmp_path):
+    (tmp_path / "photos").mkdir()
+    paths = [tmp_path / "photos" / f"{name}.png" for name in "abc"]
+    spotted(blue=(0.5, 0.5)).save(paths[0])
+    spotted(green=(0.5, 0.5)).save(paths[1])
+    spotted(blue=(0.4, 0.4)).resize((90, 70)).save(paths[2])
+    (table := tmp_path / "ids.csv").write_text("image,lesion_id\na,L\nb,L\nc,L\n")
+    options = {"views": 1, "runtime": "torch", "precision": "fp32", "metadata": table}
+    dermray.score(tmp_path / "photos", predictor.model, tmp_path / "results", **options)
+    out = dermray.export(tmp_path / "results", tmp_path / "out.csv", per="lesion")
+    [row] = pd.read_csv(out.path).to_dict("records")
+    lesion = predictor.predict_lesion(paths, views=1)
+    assert len(set(lesion.weights)) > 1
+    expected = (lesion.malignancy, lesion.tag_confidences["veil"])
+    assert (row["malignancy"], row["tag_veil"]) == pytest.approx(expected, abs=1e-5)
 
 
 def test_one_photo_gives_its_own_answer(predictor):

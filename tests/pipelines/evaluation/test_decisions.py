@@ -82,6 +82,14 @@ def test_cancers_are_counted_by_lesion_and_by_their_lowest_photo(tmp_path):
         assert (safe.value, safe.specificity) == (value, 1)
 
 
+def test_training_photos_give_no_threshold(tmp_path):
+    results = write_answers(tmp_path / "results", TWO, both([0.9, 0.1]), split=["train"] * 2)
+    found = dermray.evaluate(
+        results, truth(tmp_path, dx=TWO), where="split=train", sensitivity=0.01
+    )
+    assert (found.malignant_auc, found.safe_threshold) == (1, None)
+
+
 def test_a_threshold_is_judged_for_each_subgroup(tmp_path):
     melanoma = [0.5] * 20 + [0.5, 0.25] * 10 + [0.75] * 6 + [0.25] * 54
     results = write_answers(tmp_path / "results", TWO, both(melanoma))
