@@ -82,7 +82,13 @@ def plan_intake(
 
     cases = with_columns(cases, {"other_patients": _other_patients(cases, before)})
 
-    is_erased = erased.covers(cases) | erased.covers(as_scored(cases))
+    scored = as_scored(cases)
+    claims = pa.concat_tables(
+        rows.select(["digest", *IDS])
+        for rows in (cases, scored.filter(differs(scored, cases, IDS)))
+    )
+    is_covered = erased.covers(claims)
+    is_erased = is_covered[: len(cases)]
     has_passed = is_among(before["origin"], pa.array(same_filter, pa.string()))
     unchanged = {name: has_passed & ~as_mask(cases[f"listed_{name}"]) for name in extra}
     may_be_typo = results.manifest.id not in same_filter
@@ -106,8 +112,7 @@ def plan_intake(
     leaving |= is_ours & is_among(held, digest)
     leaving &= ~is_among(held, digest.take(chosen))
 
-    claims = [cases.select(["digest", *IDS]), as_scored(cases).select(["digest", *IDS])]
-    erased = erased.with_later_photos(pa.concat_tables(rows.filter(is_erased) for rows in claims))
+    erased = erased.with_later_photos(claims.filter(is_covered))
     cases, before, positions = cases.take(chosen), before.take(chosen), positions.take(chosen)
     is_revised = as_mask(positions.is_valid()) & differs(cases, before, DESCRIPTION)
     return Intake(

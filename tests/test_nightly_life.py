@@ -91,6 +91,9 @@ class NightlyLife(RuleBasedStateMachine):
         self.score([0, 1, 2], 40, False, None)
         self.clinic.build("image,diagnosis,consent\nanchor.bmp,nevus,yes\n", where="consent=yes")
         self.index_add([0, 1, 2], "melanoma", "yes", None)
+        self.replace(3, False)  # a brief run would seldom meet these two by chance
+        self.night(True, [], None)
+        self.hide_or_restore_the_share()
 
     # What happens to the files
 
