@@ -28,8 +28,8 @@ def test_other_preprocessing_changes_both_fingerprints(tiny_model):
 
 def test_a_newer_format_is_refused_by_name(tiny_model, tmp_path):
     spec = json.loads((tiny_model / "model.json").read_text())
-    (tmp_path / "model.json").write_text(json.dumps(spec | {"version": 2}))
-    with pytest.raises(UserError, match="dermray-model version 2"):
+    (tmp_path / "model.json").write_text(json.dumps(spec | {"version": 99}))
+    with pytest.raises(UserError, match="dermray-model version 99"):
         open_model(tmp_path)
 
 

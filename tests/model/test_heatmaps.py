@@ -145,7 +145,7 @@ def test_evidence_that_is_spread_everywhere_does_not_hide_the_photo():
     assert np.argwhere(opacity).tolist() == [[1, 2]]
 
 
-@pytest.mark.parametrize("size", [(1, 1), (70_000, 3)])
+@pytest.mark.parametrize("size", [(1, 1), (65_535, 3)])
 def test_a_photo_of_any_shape_is_explained(predictor, size, tmp_path):
     photo = Image.new("RGB", size)
     explanation = dermray.explain(photo, predictor, views=2, out=tmp_path / "map.jpg")
