@@ -55,7 +55,7 @@ def compare(
         raise UserError(
             f"Nothing is left to compare. Of the {shared.sum():,} photos that both results have, "
             f"{(seen_here | seen_there).sum():,} were seen in training or validation, and the rest "
-            "have no truth that both models can answer."
+            "have no truth that both models can answer. Give the truth with --labels or --tags."
         )
     main = next(iter(here.values()))
     ours.diagnosis, rivals.diagnosis = here.get("diagnosis"), there.get("diagnosis")

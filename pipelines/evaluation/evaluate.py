@@ -79,6 +79,8 @@ def evaluate(
             f"{stored.folder} holds only embeddings. Give --index, or score with a trained model."
         )
     photos, notes = read_photos(stored, tables or Tables(), Filter.parse(where), by)
+    # It comes first, so that its two samples are freed before the third is made.
+    comparison = None if other is None else compare(stored, other, photos, per, threshold)
     sample = make_sample(stored, photos, per, notes, threshold)
     searches = None
     if index is not None:
@@ -112,7 +114,7 @@ def evaluate(
         lesions=photos["_lesion"].max() + 1,
         threshold=threshold,
         safe_threshold=safe,
-        against=None if other is None else compare(stored, other, photos, per, threshold),
+        against=comparison,
         left_out=sample.left_out,
         missing_classes=sample.missing_classes,
         missing_tags=sample.missing_tags,

@@ -32,6 +32,8 @@ class Task:
     def within(self, cases: np.ndarray) -> Self:
         """The part of it that a mask over the cases selects."""
         kept = np.flatnonzero(cases[self.rows])
+        if len(kept) == len(self.rows):
+            return self
         arrays = {k: v[kept] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
         return replace(self, **arrays)  # type: ignore[arg-type]
 
