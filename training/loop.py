@@ -23,7 +23,6 @@ from dermray.training.data.augmentation import distort
 from dermray.training.data.batches import Batch, Batches
 from dermray.training.data.metadata import fit_encoding
 from dermray.training.data.sampling import class_shares, draw_epoch, sampling_weights
-from dermray.training.depthwise import speed_up_depthwise
 from dermray.training.finishing.calibration import validate
 from dermray.training.finishing.plan import Finishing, plan_finishing
 from dermray.training.job import Epoch, Job, Progress, Report
@@ -67,7 +66,6 @@ class Loop:
         self.network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         if device.type == "cpu":
             self.network.prefer_plain_attention()
-            speed_up_depthwise(self.network)
         self.precision = _training_precision(device)
         self._optimizer = make_optimizer(self.network, recipe)
         self._scaler = torch.GradScaler(device.type, enabled=self.precision == "fp16")
