@@ -8,10 +8,10 @@ import numpy as np
 from dermray.console import say
 from dermray.errors import UserError
 from dermray.model.folder import CARD_FILE, Model, ModelSource, model_name, open_model
-from dermray.model.membership import Membership
 from dermray.model.spec import ModelSpec, StoppingRule, TagThreshold, sha256
 from dermray.model.views import View, standard_views
 from dermray.storage.locations import Location
+from dermray.training.data.splitting import seen_by
 from dermray.training.finishing.card import ensemble_card
 from dermray.training.run_folder import require_empty
 
@@ -47,8 +47,8 @@ def join(models: Sequence[Model], summary: str = "") -> Model:
             "stopping": _most_careful_rule(specs),
         }
     )
-    if seen := [Membership.unpack(m.read(spec.split_file)) for m in models if m.spec.split_sha256]:
-        files[spec.split_file] = Membership.union(seen).pack()
+    if seen := seen_by(*models):
+        files[spec.split_file] = seen.pack()
         spec.split_sha256 = sha256(files[spec.split_file])
     summary = summary or "It has no figures of its own until `dermray evaluate` measures them."
     return Model(spec, held=files | {CARD_FILE: ensemble_card(spec, summary, models).encode()})

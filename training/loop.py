@@ -92,7 +92,10 @@ class Loop:
 
     def run(self) -> None:
         """Train to the end of the schedule, and leave the best epoch's weights in the network."""
-        inherited = self.network.weights() if self.job.parent else None
+        # A new outline layer suits only the backbone that it was trained with.
+        parent = self.job.parent
+        may_average = parent and (not self.network.outline or parent.spec.sees_whole_photo)
+        inherited = self.network.weights() if may_average else None
         self._resume()
         state, recipe = self._state, self.job.recipe
         model: torch.nn.Module = self.network

@@ -123,7 +123,7 @@ class Network(nn.Module):
         halves = 0.5 * weights["output.weight"].any(dim=1)
         shares = {"output.weight": halves[:, None], "output.bias": halves}
         for name, own in self.state_dict().items():
-            if own.is_floating_point() and not name.startswith("outline."):
+            if own.is_floating_point():
                 own.lerp_(weights[name].to(own), shares.get(name, torch.tensor(0.5)).to(own))
 
     def head(self) -> Head:

@@ -28,7 +28,7 @@ from dermray.training.data.cases import usable_cases
 from dermray.training.data.examples import Examples
 from dermray.training.data.metadata import fit_encoding, telling_blanks
 from dermray.training.data.photos import PhotoCache
-from dermray.training.data.splitting import choose_splits
+from dermray.training.data.splitting import choose_splits, seen_by
 from dermray.training.display import shown_events
 from dermray.training.ensemble import join
 from dermray.training.finishing.card import (
@@ -93,7 +93,7 @@ def train(
         cache = PhotoCache(str(folder.location), chosen.image_size, chosen.color_constancy)
         stack.callback(cache.clear)
         cases = usable_cases(images, tables, chosen, cache, wanted)
-        splits = choose_splits(cases, chosen, parent or teacher)
+        splits = choose_splits(cases, chosen, seen_by(parent, teacher))
         folds = [
             Examples.of(images, cases.loc[split.index], split, chosen.collection)
             for split in splits
@@ -106,6 +106,7 @@ def train(
         if folder.is_finished:
             say(f"{out} holds this model already.")
             return open_model(folder.location)
+        cache.add_masks(folds[0].masks, folds[0].photos)
         if caveat := split_caveat(folds[0]):
             say(caveat)
         if device is None:

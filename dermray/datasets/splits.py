@@ -134,6 +134,12 @@ def split_cases(
             f"Moved {counted(moved, 'image')} to validation or test, to stay with others of the "
             "same patient, lesion or photo."
         )
+    if (learned := (parts == _VALIDATION) & (groups.last_part == _TRAIN)).any():
+        parts[learned] = _TRAIN
+        warn(
+            f"Moved {counted(int(groups.sizes[learned].sum()), 'image')} from validation to train, "
+            "as the model that this run learns from was trained on them."
+        )
     if len(parts) and (parts > _TRAIN).all():
         raise UserError("The split leaves no image to train on. Hold out fewer.")
     return groups.draw(parts, validation, test)

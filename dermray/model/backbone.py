@@ -12,6 +12,7 @@ from dermray.errors import UserError, suggestion
 from dermray.model.spec import BackboneSpec
 
 ALEXNET = "alexnet"
+_LONGEST_WAIT_SECONDS = 24 * 3600
 
 
 class Backbone(nn.Module):
@@ -102,8 +103,10 @@ def has_layer_norm(name: str) -> bool:
 
 def hub_weights(name: str) -> str | None:
     """The path of a backbone's published weights. The hub is asked only if they are not here."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 
+    # The hub's HTTP library overflows on a timeout of weeks, which people set to mean "never".
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_WAIT_SECONDS)
     if not (repository := pretrained_config(name).get("hf_hub_id")):
         return None
     if isinstance(cached := try_to_load_from_cache(repository, "model.safetensors"), str):

@@ -202,3 +202,14 @@ def test_copies_stay_together_and_a_given_split_stands_where_nothing_links_its_s
     cases = pd.DataFrame({"image_id": names, "label": "nv", "split": given})
     split = split_cases(link_copies(cases, [as_jpeg(shrink(image)) for image in photos]))
     assert split.tolist() == ["test", "test", "validation", "validation", "train", "test"]
+
+
+def test_what_a_parent_trained_on_leaves_the_users_validation_split():
+    cases = pd.DataFrame(
+        {
+            "label": ["a"] * 4,
+            "split": ["train", "validation", "validation", "test"],
+            "parent_split": ["unseen", "train", "unseen", "unseen"],
+        }
+    )
+    assert split_cases(cases).tolist() == ["train", "train", "validation", "test"]

@@ -47,16 +47,17 @@ def test_both_runtimes_give_the_same_features(name, side, positions, width):
 
 
 @pytest.mark.slow
-def test_a_hub_backbone_gives_timms_own_embedding():
+def test_a_hub_backbone_gives_timms_own_embedding(monkeypatch):
     import timm
     from torchvision.transforms import functional
 
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 10**9)
     photo = draw_lesion("nevus", 0, size=(96, 96))
+    prediction = dermray.load("timm:resnet18.a1_in1k@96", precision="fp32").predict(photo)
     net = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
     pixels = functional.normalize(
         functional.to_tensor(photo), net.default_cfg["mean"], net.default_cfg["std"]
     )
-    prediction = dermray.load("timm:resnet18.a1_in1k@96", precision="fp32").predict(photo)
     assert prediction.embedding == pytest.approx(net(pixels[None])[0].detach().numpy(), abs=1e-3)
     assert (prediction.label, prediction.unfamiliar, prediction.views) == (None, None, 1)
 

@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -42,7 +43,7 @@ def test_damaged_weights_are_noticed(tiny_model, tmp_path):
 
 
 def test_a_model_holds_no_patients_id_or_file_name(tiny_model):
-    for file in tiny_model.iterdir():
+    for file in filter(Path.is_file, tiny_model.rglob("*")):
         assert not any(word in file.read_bytes() for word in (b"patient_0", b"lesion_0", b"drawn_"))
 
 

@@ -20,7 +20,11 @@ from dermray.vocabulary.patient import Patient
 UNLABELLED = -1
 PHOTO_TYPE_COLUMNS = ("image_type", "photo_type")
 SKIN_TONE_COLUMNS = ("skin_tone", "skin_tone_class", "fitzpatrick_skin_type")
-_PHOTO_TYPES = {"dermoscopic": "derm(?:at)?oscop", "clinical": "clinical|tbp", "other": "^other$"}
+_PHOTO_TYPES = {  # the first pattern that fits decides
+    "clinical": r"clinical|tbp|\b(?:non|not)[-_ ]?derm",
+    "dermoscopic": "derm(?:at)?oscop",
+    "other": "^other$",
+}
 
 
 @dataclass(frozen=True)
@@ -147,9 +151,11 @@ class Examples:
 
 
 def _text(cases: pd.DataFrame, columns: Sequence[str]) -> pd.Series:
-    """The first of these columns that the cases have."""
-    name = next((column for column in columns if column in cases), None)
-    return cases[name].astype("str").fillna("") if name else pd.Series("", cases.index, "str")
+    """Each case's first value among these columns, which its tables may lack."""
+    text = pd.Series(None, cases.index, "str")
+    for name in cases.columns.intersection(list(columns)):
+        text = text.fillna(cases[name].astype("str"))
+    return text.fillna("")
 
 
 def _photo_types(written: pd.Series) -> np.ndarray:

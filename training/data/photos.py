@@ -1,7 +1,6 @@
 """Photos at their working size, colour-corrected and kept on disk for the length of a run."""
 
 import io
-import math
 import os
 import shutil
 from collections.abc import Callable
@@ -11,11 +10,10 @@ from pathlib import Path
 from threading import get_ident
 from typing import NamedTuple
 
-import numpy as np
 from PIL import Image
 
 from dermray.console import progress
-from dermray.errors import ImageError, UserError
+from dermray.errors import ImageError
 from dermray.images.decoders import Decoders
 from dermray.images.decoding import Photo, decode
 from dermray.images.sources import ImageFile
@@ -25,6 +23,7 @@ from dermray.model.runtimes import usable_cores
 from dermray.model.spec import fingerprint, sha256
 from dermray.model.views import decoding_side
 from dermray.storage.locations import cache_folder, disk_faults
+from dermray.training.data.masks import read_mask
 
 _SURVEYED = "surveyed"
 _JPEG_START = b"\xff\xd8"
@@ -86,8 +85,14 @@ class PhotoCache:
         """A small picture that is white on the lesion."""
         path = self._path(f"{facts.sha256}-mask")
         if not path.exists():
-            self._write(path, _encoded(_read_mask(file, facts.size), "PNG", compress_level=1))
+            mask = _shrunk(read_mask(file, facts.size), _MASK_SIDE)
+            self._write(path, _encoded(mask, "PNG", compress_level=1))
         return Image.open(io.BytesIO(path.read_bytes()))
+
+    def add_masks(self, files: list[ImageFile | None], photos: list[PhotoFacts]) -> None:
+        """Read them all now, so that a bad one is named before training starts."""
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            list(pool.map(lambda file, facts: file and self.mask(file, facts).size, files, photos))
 
     def clear(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -114,21 +119,6 @@ class PhotoCache:
 
     def _path(self, name: str) -> Path:
         return self.folder / name
-
-
-def _read_mask(file: ImageFile, size: tuple[int, int]) -> Image.Image:
-    try:
-        mask = decode(file.read()).image
-    except ImageError as error:
-        raise UserError(f"The mask {file.path} cannot be read: {error}.") from None
-    if not math.isclose(mask.width / mask.height, size[0] / size[1], rel_tol=0.02):
-        raise UserError(
-            f"The mask {file.path} is {mask.width} x {mask.height} pixels, but its photo is "
-            f"{size[0]} x {size[1]}. They must have the same shape."
-        )
-    # Tools mark the lesion with 255, with 1 or with a colour.
-    levels = np.maximum.reduce([np.asarray(band) for band in mask.split()])
-    return _shrunk(Image.fromarray(levels > levels.max() // 2).convert("L"), _MASK_SIDE)
 
 
 def _shrunk(picture: Image.Image, short_side: int) -> Image.Image:

@@ -11,6 +11,7 @@ import torch
 
 from dermray.model.head import Head
 from dermray.training.data.examples import Examples
+from dermray.training.data.sampling import class_shares
 from dermray.training.finishing.calibration import validate
 from dermray.training.losses import label_loss
 from dermray.training.recipe import Recipe
@@ -49,7 +50,8 @@ def _fit(head: Head, train: Embedded, examples: Examples, recipe: Recipe, penalt
     centre, spread = embeddings.mean(axis=0), embeddings.std(axis=0).mean() + 1e-6
     inputs = torch.from_numpy((embeddings - centre) / spread)
     logits = torch.from_numpy(train.logits(head)[:, 0])
-    counts = torch.from_numpy(examples.class_counts(train.rows) + 0.5)
+    drawn = np.bincount(train.rows, minlength=len(examples.labels))
+    shares = torch.from_numpy(class_shares(examples, drawn)[train.rows]).float()
     weight = torch.zeros(head.image_weight.shape, requires_grad=True)
     bias = torch.zeros(head.bias.shape, requires_grad=True)
     optimizer = torch.optim.LBFGS([weight, bias], max_iter=_STEPS, line_search_fn="strong_wolfe")
@@ -57,7 +59,7 @@ def _fit(head: Head, train: Embedded, examples: Examples, recipe: Recipe, penalt
     def objective() -> torch.Tensor:
         optimizer.zero_grad()
         changed = logits + inputs @ weight.T + bias
-        loss = label_loss(changed, train.rows, examples, (counts / counts.sum()).float(), recipe)
+        loss = label_loss(changed, train.rows, examples, shares, recipe)
         loss = (loss + penalty / 2 * weight.square().sum()) / len(inputs)
         loss.backward()
         return loss

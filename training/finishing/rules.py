@@ -14,6 +14,7 @@ from dermray.model.spec import Member, ModelSpec, TagThreshold, sha256
 from dermray.model.thresholds import fit_frequency_threshold, fit_linear_threshold
 from dermray.model.views import FULL_VIEWS
 from dermray.training.data.examples import Examples
+from dermray.training.data.splitting import seen_by
 from dermray.training.finishing.calibration import calibrate
 from dermray.training.finishing.photo_types import fit_photo_types
 from dermray.training.finishing.refitting import Embedded, refit_head
@@ -90,9 +91,5 @@ def _tag_threshold(confidences: np.ndarray, rows: np.ndarray, job: Job) -> TagTh
 
 
 def _membership(job: Job) -> Membership:
-    """What a parent or a teacher was trained on has been seen by this model too."""
-    parts = [job.examples.membership()]
-    for earlier in (job.parent, job.teacher):
-        if earlier and earlier.spec.split_sha256:
-            parts.append(Membership.unpack(earlier.read(earlier.spec.split_file)))
-    return Membership.union(parts)
+    own, earlier = job.examples.membership(), seen_by(job.parent, job.teacher)
+    return Membership.union([own, earlier]) if earlier else own

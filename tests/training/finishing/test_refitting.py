@@ -13,6 +13,7 @@ EXAMPLES = SimpleNamespace(
     classes=("common", "rare"),
     labels=LABELS,
     candidates=np.eye(2, dtype=bool)[LABELS],
+    collections=np.full(3000, ""),
     tagged=np.zeros(3000, bool),
     tag_truth=np.zeros((3000, 0), bool),
     rows=lambda split: np.arange(1000),
