@@ -8,13 +8,15 @@ import yaml
 
 import dermray
 from dermray.results import open_results
+from dermray.results.schema import STAMP
 from tests.cluster.hosts import ROOT, wait_until
 from tests.conftest import TINY
 
 
 def rows_of(results):
     opened = open_results(results)
-    columns = [name for name in opened.schema.names if name != "version"]  # a time, or an ETag
+    of_the_copy = ["version", "stored_at", *STAMP.names]  # times, ETags and inodes
+    columns = [name for name in opened.schema.names if name not in of_the_copy]
     return opened.read(columns).sort_by("path").to_pandas()
 
 
