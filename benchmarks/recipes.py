@@ -34,7 +34,7 @@ from dermray.training.recipe import resolve_recipe
 from dermray.vocabulary.patient import Patient
 
 _TRAIN_FROM_BUCKET = 38
-_JUDGES_A_CLASS = 150  # more of a common class would hardly narrow a balanced figure
+_VALIDATION_A_CLASS = 150  # more of a common class would hardly narrow a balanced figure
 
 
 class TimedLoop(Loop):
@@ -54,8 +54,8 @@ def splits(cases):
     lesions = cases["lesion_id"]
     trains = lesions.map(bucket_of) >= _TRAIN_FROM_BUCKET
     spare = cases[~trains & (lesions.map(split_of) != "test")].sample(frac=1, random_state=0)
-    judges = cases.index.isin(spare.groupby("label").head(_JUDGES_A_CLASS).index)
-    return pd.Series(np.select([trains, judges], ["train", "validation"], "test"), cases.index)
+    validates = cases.index.isin(spare.groupby("label").head(_VALIDATION_A_CLASS).index)
+    return pd.Series(np.select([trains, validates], ["train", "validation"], "test"), cases.index)
 
 
 def run(folder, table, recipe, out):
@@ -85,15 +85,17 @@ def run(folder, table, recipe, out):
         embedded = Embedded(rows, embeddings[:, None], np.array(metadata)[:, None])
         return embedded.logits(loop.network.head())
 
-    told, blank = (
+    informed, blank = (
         answers([examples.patients[row] for row in rows]),
         answers([Patient()] * len(rows)),
     )
-    calibration, _ = calibrate(told, rows, examples, recipe)
-    told, blank = (activate(x, len(examples.classes), calibration)[:, 0] for x in (told, blank))
+    calibration, _ = calibrate(informed, rows, examples, recipe)
+    informed, blank = (
+        activate(x, len(examples.classes), calibration)[:, 0] for x in (informed, blank)
+    )
     seen = loop._state.step * recipe.batch_size
     truth, lesions = examples.labels[rows], examples.lesions[rows]
-    np.savez(out, told=told, blank=blank, seen=seen, truth=truth, lesions=lesions)
+    np.savez(out, informed=informed, blank=blank, seen=seen, truth=truth, lesions=lesions)
 
 
 def main():
@@ -116,9 +118,11 @@ def main():
         base = base or result
         paired = Paired(base["truth"], base["lesions"])
         print(f"{change}: saw {result['seen']:,} images, judged on {len(base['truth'])}")
-        print(f"  {paired.figures(result['told'])}")
-        print(f"  against the first: {paired.change(result['told'], base['told'])}")
-        print(f"  given no metadata: {paired.change(result['blank'], base['told'])}", flush=True)
+        print(f"  {paired.figures(result['informed'])}")
+        print(f"  against the first: {paired.change(result['informed'], base['informed'])}")
+        print(
+            f"  given no metadata: {paired.change(result['blank'], base['informed'])}", flush=True
+        )
 
 
 if __name__ == "__main__":
