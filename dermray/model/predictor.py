@@ -46,7 +46,7 @@ type ImageInput = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | Te
 PatientInput = Patient | Mapping[str, Any] | None
 
 _OUTLINE_VIEWS = 2  # the centre view, and then the whole photo
-_NO_SKIN = 1.25  # the novelty from which a photo is of none of the types that the model knows
+_NO_SKIN = 1.1  # the novelty from which a photo is of none of the types that the model knows
 
 
 def parse_views(views: int | str) -> Views:

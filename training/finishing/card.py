@@ -14,7 +14,7 @@ from dermray.datasets import SPLITS
 from dermray.model.folder import Model
 from dermray.model.spec import ModelSpec
 from dermray.training.data.examples import Examples
-from dermray.training.finishing.figures import group_figures
+from dermray.training.finishing.figures import group_figures, usable_rows
 from dermray.training.job import Epoch, Outcome
 from dermray.training.recipe import Recipe
 from dermray.vocabulary.diagnoses import display_name
@@ -35,6 +35,7 @@ def model_card(
     counts = [examples.class_counts(examples.rows(split)) for split in SPLITS]
     tag_counts = [examples.tag_truth[examples.rows(split)].sum(axis=0) for split in SPLITS]
     partial = [examples.partial[examples.rows(split)].sum() for split in SPLITS]
+    left_out = int((~usable_rows(outcome.test_rows)).sum())
     data = [
         *zip([f"{display_name(name)} ({name})" for name in spec.classes], *counts, strict=True),
         *zip([f"tag: {name}" for name in spec.tags], *tag_counts, strict=True),
@@ -59,6 +60,9 @@ def model_card(
         "like these; `dermray evaluate` adds intervals and subgroups."
         if figures
         else "There was no test image that it had not seen.",
+        left_out
+        and f"They leave out {counted(left_out, 'test image')} that could not be read, that an "
+        "earlier model had seen, or that may be copies of other splits' images.",
         _table(["figure", "value"], [(name, f"{value:.3f}") for name, value in figures.items()]),
         *_by_group(outcome, examples),
         CURVES_LINK,

@@ -27,7 +27,7 @@ def held_out_figures(
     scored: pa.Table, rows: np.ndarray, examples: Examples, recipe: Recipe
 ) -> dict[str, float]:
     """Figures from the RESULTS rows of these examples, less any that a parent model had seen."""
-    usable = _usable(scored)
+    usable = usable_rows(scored)
 
     figures = {}
     if (labelled := usable & (examples.labels[rows] != UNLABELLED)).any():
@@ -59,7 +59,7 @@ def group_figures(scored: pa.Table, rows: np.ndarray, examples: Examples) -> Ite
     """By collection, photo type and skin tone, where the test split has more than one of each."""
     if not examples.classes:
         return
-    usable = _usable(scored)
+    usable = usable_rows(scored)
     scored, rows = scored.filter(pa.array(usable)), rows[usable]
     labels, malignant = examples.labels[rows], examples.malignant[rows]
     called = _probabilities(scored, rows, examples).argmax(axis=1)
@@ -104,7 +104,7 @@ def _groups(rows: np.ndarray, examples: Examples) -> Iterator[tuple[str, np.ndar
             yield from ((f"{noun} {name or 'unknown'}", values == name) for name in names)
 
 
-def _usable(scored: pa.Table) -> np.ndarray:
+def usable_rows(scored: pa.Table) -> np.ndarray:
     return (np.array(scored["split"]) == "test") & (np.array(scored["status"]) == "ok")
 
 
