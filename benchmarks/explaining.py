@@ -1,16 +1,14 @@
-"""Heat maps: their cost and agreement beside pytorch-grad-cam, and how much lies on the lesion.
+"""Heat maps: their cost and agreement beside pytorch-grad-cam.
 
     python -m benchmarks.explaining speed PHOTOS [--model MODEL]
     python -m benchmarks.explaining agreement PHOTOS [--model MODEL]
-    python -m benchmarks.explaining masks PHOTOS MASKS --model MODEL
 
-The first two need `pip install grad-cam`, and use EfficientNet-B4 unless given a model.
+Both need `pip install grad-cam`, and use EfficientNet-B4 unless given a model.
 """
 
 import io
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -22,13 +20,9 @@ import dermray
 from benchmarks.models import timing_model
 from benchmarks.timing import spread
 from dermray.model.color_constancy import shades_of_gray
-from dermray.model.heatmaps import Explainer
-from dermray.model.membership import Membership
-from dermray.model.overlays import as_png, hotter_half
+from dermray.model.overlays import as_png
 from dermray.model.runtimes import choose_backend
-from dermray.model.spec import sha256
 from dermray.model.views import FULL_VIEWS, render
-from dermray.vocabulary.patient import Patient
 
 app = typer.Typer(help=__doc__, add_completion=False)
 
@@ -109,34 +103,6 @@ def agreement(photos: Path, model: str = "", count: int = 5) -> None:
         correlations.append(np.corrcoef([heat[covered] for heat in (expected, *maps)])[0, 1:])
     for predictor, values in zip(predictors, np.transpose(correlations), strict=True):
         print(f"{predictor.backend}, correlation: {spread(values, 4)}")
-
-
-@app.command()
-def masks(photos: Path, masks: Path, model: str = "starter", count: int | None = None) -> None:
-    """The share of heat inside HAM10000's lesion masks, beside maps that never saw the photo."""
-    predictor = dermray.load(model)
-    explainer = Explainer(predictor)
-    membership = Membership.unpack(predictor.model.read(predictor.spec.split_file))
-
-    def shares(path: Path) -> tuple[bool, list[float]]:
-        data = (photos / path.name.replace("_segmentation.png", ".jpg")).read_bytes()
-        explanation = explainer.explain_photo(predictor.open(data), Patient())
-        heat = explanation.heat
-        inside = _resized(np.asarray(Image.open(path).convert("L")) / 255, heat.shape[::-1])
-        y, x = np.meshgrid(*(np.linspace(-0.5, 0.5, side) for side in heat.shape), indexing="ij")
-        blobs = [np.exp(-(x**2 + y**2) / (2 * sigma**2)) for sigma in (1 / 4, 1 / 6)]
-        maps = [heat, hotter_half(heat, explanation.seen), *blobs, np.ones_like(heat)]
-        trained_on = membership.split_of(sha256(data), None, None) == "train"
-        return trained_on, [(one * inside).sum() / (one.sum() or 1) for one in maps]
-
-    with ThreadPoolExecutor(predictor.concurrency) as pool:
-        rows = list(pool.map(shares, sorted(masks.glob("*_segmentation.png"))[:count]))
-    print("Mean share of heat inside the lesion, with its standard error")
-    names = ["raw map", "as drawn", "centred blob, sigma 1/4", "the same, sigma 1/6", "even heat"]
-    for title, chosen in [("all", rows), ("not trained on", [r for r in rows if not r[0]])]:
-        print(f"{title}: {len(chosen)} photos")
-        for name, values in zip(names, np.transpose([row for _, row in chosen]), strict=False):
-            print(f"  {name}: {values.mean():.3f} ± {values.std() / len(values) ** 0.5:.3f}")
 
 
 def _resized(values: np.ndarray, size: tuple[int, ...]) -> np.ndarray:

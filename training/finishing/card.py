@@ -60,9 +60,10 @@ def model_card(
         "like these; `dermray evaluate` adds intervals and subgroups."
         if figures
         else "There was no test image that it had not seen.",
-        left_out
-        and f"They leave out {counted(left_out, 'test image')} that could not be read, that an "
-        "earlier model had seen, or that may be copies of other splits' images.",
+        f"They leave out {counted(left_out, 'test image')} that could not be read, that an "
+        "earlier model had seen, or that may be copies of other splits' images."
+        if left_out
+        else "",
         _table(["figure", "value"], [(name, f"{value:.3f}") for name, value in figures.items()]),
         *_by_group(outcome, examples),
         CURVES_LINK,
