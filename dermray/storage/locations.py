@@ -220,12 +220,13 @@ def _walk(top: str) -> Iterator[Entry]:
     """
     real = Path(top).resolve()
     entered = set(map(str, real.parents))  # a link to one of these leads round in a circle
-    waiting = [(False, False, "", str(real))]
+    # A resolved name only identifies a folder. It may not lead there, as under /proc/PID/root.
+    waiting = [(False, False, "", top, str(real))]
     while waiting:
-        is_hidden, is_linked, prefix, folder = heapq.heappop(waiting)
-        if folder in entered:
+        is_hidden, is_linked, prefix, folder, resolved = heapq.heappop(waiting)
+        if resolved in entered:
             continue
-        entered.add(folder)
+        entered.add(resolved)
         subfolders: list[os.DirEntry[str]] = []
         yield from _files_in(folder, prefix, subfolders)
         for child in subfolders:
@@ -233,8 +234,10 @@ def _walk(top: str) -> Iterator[Entry]:
             if child.name.startswith(_SYSTEM_FOLDERS) and not os.access(child.path, os.R_OK):
                 continue
             rank = is_hidden or child.name.startswith("."), is_linked or child.is_symlink()
-            target = os.path.realpath(child.path) if child.is_symlink() else child.path
-            heapq.heappush(waiting, (*rank, f"{prefix}{child.name}/", target))
+            names = child.path, str(Path(resolved, child.name))
+            if child.is_symlink():
+                names = (target := os.path.realpath(child.path)), target
+            heapq.heappush(waiting, (*rank, f"{prefix}{child.name}/", *names))
 
 
 def _files_in(folder: str, prefix: str, subfolders: "list[os.DirEntry[str]]") -> Iterator[Entry]:
